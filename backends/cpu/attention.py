@@ -15,9 +15,10 @@ from refimpl.weights import KV, Array
 
 from .threads import pool, spans
 
-SCORES = 400_000  # in a block
+SCORES = 750_000  # in a block
 QUERIES = 128  # on one key head in a block, at least: BLAS repacks the keys for each
 SHARED = 1 << 18  # key elements; fewer are read before another thread can wake
+RANGE = 1e25  # of a softmax's sums; float32 has room left for the values and the small weights
 
 
 class Block(NamedTuple):
@@ -50,10 +51,11 @@ def plan(q: Array, kv: KV, seen: int) -> list[Block]:
     used = len(set(slots))
     threads = max(min(pool.size, batch * length * heads * seen * size // SHARED), 1)
     blocks = []
-    for rows, run in runs(slots, min(SCORES // (length * heads * seen), -(-used // threads))):
+    teams = math.gcd(used, threads)  # slots are shared out only if that comes out even; otherwise heads are
+    for rows, run in runs(slots, min(SCORES // (length * heads * seen), used // teams)):
         queries = len(rows) * heads // key_heads  # for each key head and position
         times = spans(length, max(SCORES // seen, QUERIES) // queries)
-        parts = spans(key_heads, SCORES // (queries * times[0].stop * seen), -(-threads // used))
+        parts = spans(key_heads, SCORES // (queries * times[0].stop * seen), threads // teams)
         blocks += [Block(rows, run, part, span) for part in parts for span in times]
     return blocks
 
@@ -71,16 +73,22 @@ def attend(q: Array, kv: KV, pos: Array | None, out: Array, block: Block) -> Non
     q = q[rows, times, heads] / math.sqrt(q.shape[-1])
     q = q.reshape(len(k), -1, *q.shape[2:]).swapaxes(1, 2)  # [slots, K, rows and times, H/K, d]
 
-    scores = product(q.reshape(*q.shape[:2], -1, q.shape[-1]), k.transpose(0, 2, 3, 1))
-    if at is not None and (common := int(at.min()) + 1) < k.shape[1]:
-        hidden = np.arange(common, k.shape[1]) > at.reshape(len(k), 1, -1, 1, 1)
-        np.copyto(scores.reshape(*q.shape[:-1], -1)[..., common:], -np.inf, where=hidden)
-    with np.errstate():  # which restores the buffer size
-        np.setbufsize(256)  # numpy copies rows that are shorter than its buffer, and takes twice as long
-        scores -= scores.max(axis=-1, keepdims=True)
-    np.exp(scores, out=scores)
-    y = product(scores, v.swapaxes(1, 2))
-    y /= (scores @ np.ones(k.shape[1], q.dtype))[..., None]
+    def weigh(shifted: bool) -> tuple[Array, Array]:
+        scores = product(q.reshape(*q.shape[:2], -1, q.shape[-1]), k.transpose(0, 2, 3, 1))
+        if at is not None and (common := int(at.min()) + 1) < k.shape[1]:
+            hidden = np.arange(common, k.shape[1]) > at.reshape(len(k), 1, -1, 1, 1)
+            np.copyto(scores.reshape(*q.shape[:-1], -1)[..., common:], -np.inf, where=hidden)
+        if shifted:
+            scores -= scores.max(axis=-1, keepdims=True)
+        return np.exp(scores, out=scores), scores @ np.ones(k.shape[1], q.dtype)
+
+    # A softmax subtracts its maximum only to keep exp in range, which the sums show that it nearly always is.
+    with np.errstate(over="ignore", invalid="ignore"):
+        weights, sums = weigh(shifted=False)
+    if not 1 / RANGE < sums.min() <= sums.max() < RANGE:
+        weights, sums = weigh(shifted=True)
+    y = product(weights, v.swapaxes(1, 2))
+    y /= sums[..., None]
     y = y.reshape(q.shape).swapaxes(1, 2)
     out[rows, times, heads] = y.reshape(len(rows), -1, *y.shape[2:])
 

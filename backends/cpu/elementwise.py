@@ -1,4 +1,4 @@
-"""Activations, norms and widening, in place and in pieces that stay in a core's cache."""
+"""Activations, norms and widening, in place and in pieces that stay in the cache."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,7 +8,7 @@ from refimpl.weights import Activation, Array, LayerNorm, Norm
 
 from .threads import pool, spans
 
-PIECE = 1 << 16  # elements
+PIECE = 1 << 18  # elements; on smaller pieces, threads lose more in waiting for the GIL than the cache gains
 
 # The normal CDF is (1 + tanh(x P(x^2))) / 2 for some P. The usual "tanh GELU" stops at two terms. This
 # minimax fit, highest power first, keeps GELU within 7e-8 of the erf form for every x.
@@ -79,7 +79,7 @@ def norm(x: Array, w: Norm) -> Array:
         normalise(rows, w, out)
     else:
         pool.each(
-            lambda part: normalise(rows[part], w, out[part]), spans(len(rows), 2 * PIECE // x.shape[-1])
+            lambda part: normalise(rows[part], w, out[part]), spans(len(rows), PIECE // 2 // x.shape[-1])
         )
     return out.reshape(x.shape)
 
@@ -106,5 +106,5 @@ def widened(x: Array, dtype: DTypeLike) -> Array:
     if x.dtype == dtype or x.size <= PIECE or not x.flags.c_contiguous:
         return x.astype(dtype, copy=False)
     flat, out = x.ravel(), np.empty(x.size, dtype)
-    pool.each(lambda part: widen(flat[part], out[part]), spans(x.size, 2 * PIECE))
+    pool.each(lambda part: widen(flat[part], out[part]), spans(x.size, PIECE // 2))
     return out.reshape(x.shape)

@@ -13,13 +13,12 @@ from numpy.typing import DTypeLike
 from refimpl.weights import Activation, Array, Linear
 
 from .elementwise import PIECE, activate, widen
-from .threads import blas, pool, spans
+from .threads import blas, pool, shares, spans
 
 FEW = 32  # rows
 TILE_ROWS = 750
 TILE = 1 << 21  # weights that a thread widens at once for many rows
 CACHED = 1 << 17  # and for few rows: this many stay in a core's cache
-SHARED = 1 << 18  # weights; fewer are read before another thread can wake
 
 
 @cache
@@ -110,14 +109,12 @@ def linear(x: Array, w: Linear, act: Activation | None, residual: Array | None) 
         )
 
     def finish_rows(rows: slice) -> None:
-        step = max(PIECE // outputs, 1)
-        for start in range(rows.start, rows.stop, step):
-            part = slice(start, min(start + step, rows.stop))
-            finish(y[part], w, act, None if residual is None else residual[part], out[part])
+        finish(y[rows], w, act, None if residual is None else residual[rows], out[rows])
 
     def whole_rows(rows: slice) -> None:
         multiply(x[rows], w.weight, y[rows])
-        finish_rows(rows)
+        for part in spans(rows.stop - rows.start, PIECE // outputs):
+            finish_rows(slice(rows.start + part.start, rows.start + part.stop))
 
     def columns(part: slice) -> None:
         part = slice(32 * part.start, 32 * part.stop)
@@ -125,14 +122,7 @@ def linear(x: Array, w: Linear, act: Activation | None, residual: Array | None) 
 
     if len(x) >= 256 * pool.size and w.weight.dtype == x.dtype:  # each tile repacks all the weights
         pool.each(whole_rows, spans(len(x), TILE_ROWS, pool.size))
-    elif pool.size == 1 or w.weight.size * len(x) < SHARED:
-        whole_rows(slice(0, len(x)))
     else:
-        groups = -(-outputs // 32)
-        threads = min(pool.size, 2 * w.weight.size * len(x) // SHARED)
-        pool.each(columns, spans(groups, groups, threads))
-        if len(x) <= FEW:
-            finish_rows(slice(0, len(x)))
-        else:
-            pool.each(finish_rows, spans(len(x), 4 * PIECE // outputs))
+        pool.each(columns, shares(-(-outputs // 32), w.weight.size * (8 + len(x)) // 8))
+        pool.each(finish_rows, spans(len(x), PIECE // outputs))
     return out.reshape(shape)

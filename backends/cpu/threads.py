@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 MOST_THREADS = 16  # more would only queue for the GIL
+WAKING = 1 << 17  # numbers that one thread reads from memory while another wakes
 
 
 @cache
@@ -81,6 +82,9 @@ class Pool:
 
     def each(self, work: Callable[[T], object], pieces: Sequence[T]) -> None:
         """The caller takes pieces too, and never waits for a thread that has yet to wake."""
+        if len(pieces) == 1:
+            work(pieces[0])
+            return
         left, errors = iter(pieces), []
 
         def assist(turn: threading.Lock) -> None:
@@ -113,3 +117,14 @@ def spans(length: int, most: int, multiple: int = 1) -> list[slice]:
     """Nearly equal slices of at most `most`, in a number that `multiple` threads can share evenly."""
     count = min(-(-length // (max(most, 1) * multiple)) * multiple, length)
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def shares(length: int, work: int) -> list[slice]:
+    """A slice for each thread that `work` numbers can keep busy.
+
+    The first is the caller's, and is longer. It starts sooner, and by ending last it never has to be woken.
+    """
+    count = min(pool.size, max(work // (2 * WAKING), 1), length)
+    lead = (length - count) * WAKING // max(work, WAKING)
+    edges = [lead + (length - lead) * i // count for i in range(1, count + 1)]
+    return list(map(slice, [0, *edges], edges))

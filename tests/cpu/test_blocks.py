@@ -87,6 +87,16 @@ def test_attention(ops, slots, length, causal, group):
     assert np.array_equal(got, ops.attention(q, kv, pos))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("offset", [-200, -95, -55, 50, 85, 200])
+def test_attention_whose_scores_are_all_far_from_zero(ops, offset):
+    q, k, v = (np.round(normal(1, 300, 2, 64, seed=seed)) for seed in range(3))  # so that scores are exact
+    q[..., 0], k[..., 0] = 0, 8
+    q[0, 7, 1, 0] = offset
+    for pos in (None, np.arange(300)[None]):
+        assert_close(ops.attention(q, KV(k, 1e9 * v), pos), EXACT.attention(q, KV(k, 1e9 * v), pos))
+
+
 def test_store(ops):
     k, v, pos = normal(2, 700, 4, 64), normal(2, 700, 4, 64, seed=1), np.arange(700) + np.array([[0], [9]])
     got, expected = (ops.new_cache(1, 3, 720, 4, 64) for _ in range(2))

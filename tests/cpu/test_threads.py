@@ -58,6 +58,14 @@ def test_pieces_run_side_by_side_and_once(three):
     assert sorted(done) == list(range(9))
 
 
+@pytest.mark.parametrize("length", [1, 2, 3, 17, 1000])
+@pytest.mark.parametrize("work", [0, 1, 1 << 19, 1 << 30])
+def test_shares_cover_the_range_and_none_is_empty(three, length, work):
+    parts = [range(length)[part] for part in threads.shares(length, work)]
+    assert [i for part in parts for i in part] == list(range(length))
+    assert all(parts) and len(parts) <= 3
+
+
 def test_a_failure_on_another_thread_reaches_the_caller(three):
     meeting = threading.Barrier(3, timeout=30)
 
