@@ -19,6 +19,7 @@ from .take import Take
 
 PROOF = 2.5  # nats; inventions stay below 1.5, a lone word gains 3 to 10, and a sentence about 100
 BRIEF = 150  # frames
+FLUENT = 20  # new pairs of tokens; an invention that the model is sure of has about 4
 
 
 def frames_of(segment: Segment) -> Span:
@@ -42,6 +43,8 @@ def convincing(
     variety = len(set(said) - set(pairwise(take.plan.preamble(history))))  # an echo of the prompt is none
     lively = len(take.survey.lively(window.seek, window.seek + window.size))
     sure = attempt.avg_logprob > -0.8 and attempt.no_speech_prob < (take.options.no_speech_threshold or 0) / 2
+    # After a long prompt the no-speech probability is often high on plain speech.
+    sure |= attempt.avg_logprob > -0.5 and variety >= FLUENT
     return sure and variety >= max(6, lively / 100) and any(plausible(take, s) for s in segments)
 
 

@@ -8,6 +8,7 @@ from refimpl.audio import Recording
 from refimpl.backend import Ops
 from refimpl.transcription import take
 from refimpl.transcription.features import survey
+from refimpl.transcription.passes import Reread
 
 
 def spans(samples):
@@ -42,6 +43,17 @@ def test_no_words_over_sound_that_changes(whisper_tiny, monkeypatch, name):
     monkeypatch.setattr(take, "Attempt", lambda *fields: attempt(*fields[:-1], 0.0))
     result = whisper_tiny.transcribe(CHANGING[name](6), temperature=0)
     assert (result.text, result.segments, result.language) == ("", [], None)
+
+
+def test_fluent_speech_is_spared_the_reversal_test_whatever_its_no_speech_probability(
+    whisper_tiny, monkeypatch
+):
+    attempt, rereads = take.Attempt, []
+    monkeypatch.setattr(take, "Attempt", lambda *fields: attempt(*fields[:-1], 0.7))
+    monkeypatch.setattr(take, "Reread", lambda *fields: rereads.append(fields) or Reread(*fields))
+    assert len(words(whisper_tiny.transcribe(join("garden", "library", "window")).text)) > 30
+    assert not rereads
+    assert words(whisper_tiny.transcribe(clip("thanks")).text) == ["thank", "you"] and rereads
 
 
 def test_the_gate_can_be_turned_off(whisper_tiny):
