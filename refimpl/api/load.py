@@ -49,7 +49,7 @@ def load(
 
     folder = hub.locate(name_or_folder, check, cache_dir)
     config, family, ops = check(folder)
-    tensors = Tensors(folder)
+    tensors = Tensors(folder, immutable=hub.is_snapshot(folder))
     with ops.loading(tensors.parameters):
         return family(ops, tensors, config, folder)
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Container
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,8 +53,13 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     offset: int
 
-    def read(self, dtype: np.dtype[Any]) -> Array:
-        raw = np.fromfile(self.path, np.uint8, math.prod(self.shape) * dtype.itemsize, offset=self.offset)
+    def read(self, dtype: np.dtype[Any], mapping: Array | None = None) -> Array:
+        """A copy, or a view if the whole file's `mapping` is given."""
+        size = math.prod(self.shape) * dtype.itemsize
+        if mapping is None or self.offset % dtype.itemsize:  # BLAS cannot use unaligned numbers
+            raw = np.fromfile(self.path, np.uint8, size, offset=self.offset)
+        else:
+            raw = mapping[self.offset : self.offset + size]
         return raw.view(dtype).reshape(self.shape)
 
 
@@ -75,10 +82,11 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 
 class Tensors:
-    """A folder's tensors. They are read by offset: mapping the files would count them twice in memory."""
+    """A folder's tensors. Only `immutable` files are ever mapped: saving over one would change the model."""
 
-    def __init__(self, folder: Path) -> None:
-        self.origin = str(folder)
+    def __init__(self, folder: Path, immutable: bool = False) -> None:
+        self.origin, self.immutable = str(folder), immutable
+        self.mapping = cache(lambda path: np.asarray(np.memmap(path, mode="c")))
         shards = shard_names(folder)
         if not (folder / shards[0]).exists() and any(
             path.suffix in (".bin", ".pt", ".pth", ".ckpt") for path in folder.iterdir()
@@ -97,7 +105,8 @@ class Tensors:
     def parameters(self) -> int:
         return sum(math.prod(entry.shape) for entry in self.entries.values())
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Array:
+    def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array:
+        """`kept` names the types that the caller keeps uncopied. Mapping others would count them twice."""
         if (entry := self.entries.get(name)) is None:
             raise CheckpointError(f"{self.origin}: tensor {name} is missing")
         if entry.shape != shape:
@@ -109,4 +118,5 @@ class Tensors:
             raise CheckpointError(
                 f"{self.origin}: tensor {name} is {entry.kind}; quantised checkpoints are not supported"
             )
-        return entry.read(as_dtype(FLOATS[entry.kind]))
+        mapped = self.immutable and FLOATS[entry.kind] in kept
+        return entry.read(as_dtype(FLOATS[entry.kind]), self.mapping(entry.path) if mapped else None)

@@ -53,6 +53,11 @@ def cached(repo: str, cache: str | None) -> Path | None:
     return folder if all((folder / name).exists() for name in ["config.json", *shard_names(folder)]) else None
 
 
+def is_snapshot(folder: Path) -> bool:
+    """The hub's cache adds and removes files, but never writes over one."""
+    return folder.match("models--*/snapshots/*")
+
+
 def download(repo: str, check: Callable[[Path], object], cache: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 

@@ -1,7 +1,7 @@
 """Puts tensors on a backend, as the records that ops take."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,7 +21,7 @@ class Source(Protocol):
     @property
     def parameters(self) -> int: ...
     def __contains__(self, name: str) -> bool: ...
-    def read(self, name: str, shape: tuple[int, ...]) -> Array: ...
+    def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array: ...
 
 
 def size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
@@ -57,7 +57,9 @@ class Loader:
 
     def __init__(self, ops: Ops, source: Source, spellings: Mapping[str, str] | None = None) -> None:
         self.ops, self.source, self.spellings = ops, source, spellings or {}
-        self.stays_narrow = not ops.storage and ops.dtype == ops.wide and source.parameters > WIDEN_UP_TO
+        self.kept = {ops.storage or ops.dtype.name}  # the types in which a matrix is used as it is stored
+        if not ops.storage and ops.dtype == ops.wide and source.parameters > WIDEN_UP_TO:
+            self.kept |= {"float16", "bfloat16"}
 
     def stored_name(self, name: str) -> str:
         prefix = next((prefix for prefix in self.spellings if name.startswith(prefix)), None)
@@ -82,12 +84,14 @@ class Loader:
             return Linear(values, bias, scale, name)
         if ops.storage in ("float16", "bfloat16"):
             weight = weight.astype(as_dtype(ops.storage), copy=False)
-        elif weight.itemsize != 2 or not self.stays_narrow:
+        elif weight.dtype.name not in self.kept:
             weight = ops.narrow(weight)
         return Linear(weight, bias, None, name)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        weight = self.read(f"{name}.weight", outputs, inputs)
+        kept = () if self.ops.on_gpu else self.kept
+        stored = self.source.read(self.stored_name(f"{name}.weight"), (outputs, inputs), kept)
+        weight = self.ops.asarray(stored)
         return self.matrix(weight, self.vector(f"{name}.bias", outputs) if bias else None, name)
 
     def stacked(self, inputs: int, *parts: tuple[str, int, bool]) -> Linear:

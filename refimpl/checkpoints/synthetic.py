@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Array:
+    def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array:
         run = self.xp.roll(self.values, zlib.crc32(name.encode()) % len(self.values))
         count = math.prod(shape)
         values = self.xp.tile(run, -(-count // len(run)))[:count].copy().reshape(shape)

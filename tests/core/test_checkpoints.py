@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -55,6 +56,23 @@ def test_bfloat16_files_are_read_exactly(folder, encoded):
     rewrite(folder, lambda all: {name: x.astype("float32") for name, x in all.items()})
     assert narrow.dtype == np.float32
     assert np.array_equal(narrow, refimpl.load(folder, "numpy").logits(IDS, encoded))
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_only_a_file_in_the_hubs_cache_is_mapped(folder, model, encoded, padding):
+    rewrite(folder, lambda all: {name: x.astype("float32") for name, x in all.items()})
+    data = (path := folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")  # early files did not align their tensors
+    path.write_bytes((end - 8 + padding).to_bytes(8, "little") + data[8:end] + b" " * padding + data[end:])
+    snapshot = shutil.copytree(folder, folder.parent / "models--some--name" / "snapshots" / "0123")
+    copied, mapped = refimpl.load(folder, "numpy"), refimpl.load(snapshot, "numpy")
+    path.write_bytes(b"saved over")
+    for loaded, is_mapped in ((copied, False), (mapped, not padding)):
+        owner = loaded.weights.decoder.head.weight
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        assert isinstance(owner, np.memmap) == is_mapped
+        assert np.array_equal(loaded.logits(IDS, encoded), model.logits(IDS, encoded))
 
 
 def test_an_untied_head_is_used(folder, configure, model, encoded):
