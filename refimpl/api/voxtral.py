@@ -262,4 +262,4 @@ class Voxtral(Transcriber, AudioEmbedder):
             return self.run(iter(requests), rules, len(requests))
 
         work = Pieces(decode, room, tekken.decode, round(seconds * mel.RATE), code, retry=most is None)
-        return work.events(audios, rate)
+        return work.events(audios, rate, self.ops.on_gpu)

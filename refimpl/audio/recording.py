@@ -4,9 +4,7 @@ import io
 import os
 import tempfile
 import threading
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from typing import IO, Any, Self
 
@@ -27,10 +25,22 @@ def read(audio: Any, sample_rate: int = SAMPLE_RATE) -> Samples:
         return recording.whole()
 
 
+def decode_here(audio: Any, name: str) -> Generator[Samples, None, None]:
+    from .decoder import decode
+
+    return decode(audio, name)
+
+
 class Recording:
     """Takes what `read` takes. A file is decoded once, to a temporary file, so memory is bounded."""
 
-    def __init__(self, audio: Any, sample_rate: int = SAMPLE_RATE, stop: threading.Event | None = None):
+    def __init__(
+        self,
+        audio: Any,
+        sample_rate: int = SAMPLE_RATE,
+        stop: threading.Event | None = None,
+        decode: Callable[[Any, str], Generator[Samples, None, None]] = decode_here,
+    ) -> None:
         """Setting `stop`, from another thread, abandons the decoding."""
         if isinstance(audio, Mapping) and {"array", "sampling_rate"} <= set(audio):  # a row of `datasets`
             audio, sample_rate = audio["array"], audio["sampling_rate"]
@@ -45,16 +55,14 @@ class Recording:
             self.length = len(self.samples)
             return
         try:
-            self.decode(audio, stop or threading.Event())
+            self.fill(decode(audio, self.name), stop or threading.Event())
         except BaseException:
             self.close()
             raise
 
-    def decode(self, audio: Any, stop: threading.Event) -> None:
-        from .decoder import decode
-
+    def fill(self, blocks: Generator[Samples, None, None], stop: threading.Event) -> None:
         peak = 0.0
-        with closing(decode(audio, self.name)) as blocks:
+        with closing(blocks):
             for block in blocks:
                 if stop.is_set():
                     raise InputError(f"{self.name}: reading was stopped")
@@ -118,43 +126,3 @@ def name_of(audio: Any) -> str:
         return os.fsdecode(audio)
     name = getattr(audio, "name", None)
     return name if isinstance(name, str) else "audio"
-
-
-def read_ahead(
-    audios: Iterable[Any], sample_rate: int = SAMPLE_RATE, ahead: int = 4
-) -> Generator[Recording | Exception, None, None]:
-    """Each input's `Recording`, or the reason that it has none, in order. The caller closes them.
-
-    Up to `ahead` more files are decoded on threads meanwhile. Closing the generator abandons those.
-    """
-    stop = threading.Event()
-    waiting: deque[Future[Recording | Exception]] = deque()
-
-    def attempt(audio: Any) -> Recording | Exception:
-        try:
-            return Recording(audio, sample_rate, stop)
-        except Exception as error:
-            return error
-
-    pool = ThreadPoolExecutor(max(min(ahead, os.cpu_count() or 1), 1), "refimpl-read")
-    try:
-        for audio in audios:
-            if is_path(audio) and os.path.isfile(audio):
-                waiting.append(pool.submit(attempt, audio))
-            else:  # a pipe must not block a thread past Ctrl-C, and a file object may be closed on `next`
-                waiting.append(Future())
-                waiting[-1].set_result(attempt(audio))
-            while len(waiting) > ahead or (len(waiting) == 1 and not is_path(audio)):
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        stop.set()
-        pool.shutdown(wait=False)
-        for future in waiting:
-            future.add_done_callback(discard)
-
-
-def discard(future: Future[Recording | Exception]) -> None:
-    if isinstance(recording := future.result(), Recording):
-        recording.close()

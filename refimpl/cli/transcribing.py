@@ -16,6 +16,7 @@ from ..api.options import whisper_options
 from ..api.progress import with_progress
 from ..archive import STDIN, Input, claim, gather
 from ..archive.outputs import check_writable
+from ..audio.ahead import head_start
 from ..audio.decoder import fault_in
 from ..errors import InputError, RefimplError
 from ..formats import FORMATS
@@ -56,10 +57,11 @@ class Run:
             self.plan(Path(self.folder))
         self.drop_leading_faults()
         if self.inputs:
-            model = self.load()
             audios = [sys.stdin.buffer if item.path == STDIN else item.path for item in self.inputs]
-            events = with_progress(model.events(audios, **self.options), len(audios), self.args.progress)
-            (self.print if self.folder is None else self.save)(events, several)
+            with head_start(audios[0]) as first:  # while the model loads
+                events = self.load().events([first, *audios[1:]], **self.options)
+                events = with_progress(events, len(audios), self.args.progress)
+                (self.print if self.folder is None else self.save)(events, several)
         if several and self.failures:
             note(f"{self.failures} of the inputs failed")
         return 1 if self.failures else 0

@@ -69,8 +69,8 @@ class Engine:
         """`lend` gives a decoder of so many places."""
         with ExitStack() as stack:
             stack.callback(self.close)
-            reader = stack.enter_context(closing(read_ahead(audios, self.plan.options.sample_rate)))
-            inputs = enumerate(reader)
+            rate, batch = self.plan.options.sample_rate, self.places * self.ops.on_gpu
+            inputs = enumerate(stack.enter_context(closing(read_ahead(audios, rate, gpu_batch=batch))))
             yield from self.open(inputs, self.places)
             if not self.reports:
                 return

@@ -38,9 +38,10 @@ class Pieces:
     retry: bool  # hear a piece again in parts, if its text reaches the token limit
     segments: list[Segment] = field(default_factory=list)  # of the recording that is coming out
 
-    def events(self, audios: Iterable[object], rate: int) -> Iterator[Event]:
+    def events(self, audios: Iterable[object], rate: int, on_gpu: bool) -> Iterator[Event]:
         waiting: list[Piece] = []
-        with closing(read_ahead(audios, rate)) as recordings:
+        batch = self.room(min(self.longest, mel.WINDOW_SAMPLES)) * on_gpu
+        with closing(read_ahead(audios, rate, gpu_batch=batch)) as recordings:
             try:
                 for index, recording in enumerate(recordings):
                     if isinstance(recording, Exception):

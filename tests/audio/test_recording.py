@@ -1,4 +1,3 @@
-import io
 import tempfile
 import threading
 import tracemalloc
@@ -10,7 +9,7 @@ import soundfile
 from media import encode
 
 from refimpl import InputError
-from refimpl.audio import Recording, read_ahead
+from refimpl.audio import Recording
 
 PCM = np.random.default_rng(0).integers(-32768, 32768, 16000 * 600).astype(np.int16)
 
@@ -55,24 +54,3 @@ def test_a_stopped_reading_ends(long_file):
     stop.set()
     with pytest.raises(InputError, match="stopped"):
         Recording(long_file, stop=stop)
-
-
-def test_read_ahead_keeps_order_and_turns_failures_into_items(long_file, tmp_path):
-    (tmp_path / "short.wav").write_bytes(encode("wav", PCM[:7], 16000))
-
-    def audios():
-        yield from (long_file, tmp_path / "short.wav", tmp_path / "missing.wav", PCM[:5], None)
-        with io.BytesIO(encode("wav", PCM[:9], 16000)) as closed_on_next:
-            yield closed_on_next
-
-    found = [len(r) if isinstance(r, Recording) else type(r) for r in read_ahead(audios())]
-    assert found == [len(PCM), 7, InputError, 5, InputError, 9]
-
-
-def test_read_ahead_is_lazy(tmp_path):
-    (tmp_path / "a.wav").write_bytes(encode("wav", PCM[:7], 16000))
-    paths = iter([tmp_path / "a.wav"] * 100)
-    recordings = read_ahead(paths, ahead=3)
-    assert len(next(recordings)) == 7
-    recordings.close()
-    assert len(list(paths)) == 96
