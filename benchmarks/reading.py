@@ -4,9 +4,11 @@ python benchmarks/reading.py [--minutes 10] [--files 200]
 """
 
 import argparse
+import ctypes
 import json
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -47,6 +49,30 @@ def ahead(paths):
         recording.close()
 
 
+def beside_launches(paths, gpu_batch):
+    """While another thread does what launching kernels does: some Python, then a call without the GIL."""
+    done, buffer = threading.Event(), ctypes.create_string_buffer(300_000)
+
+    def launch():
+        while not done.is_set():
+            sum(range(800))
+            ctypes.memset(buffer, 0, len(buffer))
+
+    (thread := threading.Thread(target=launch)).start()
+    for recording in read_ahead(paths, gpu_batch=gpu_batch):
+        recording.close()
+    done.set()
+    thread.join()
+
+
+def busy_threads(paths):
+    beside_launches(paths, 0)
+
+
+def busy_processes(paths):
+    beside_launches(paths, 32)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--minutes", type=float, default=10, help="of each of four long files")
@@ -60,7 +86,7 @@ def main():
                 path = Path(folder, f"audio.{kind}")
                 path.write_bytes(encode(kind, np.stack([samples] * channels, axis=1), rate))
                 row = {"kind": kind, "rate": rate, "channels": channels, "seconds": seconds, "files": count}
-                for way in (bare, serial, ahead):
+                for way in (bare, serial, ahead, busy_threads, busy_processes):
                     start = time.perf_counter()
                     way([path] * count)
                     row[f"{way.__name__}_times_real_time"] = round(
