@@ -5,7 +5,7 @@ may fuse them while a model stays written once.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -44,6 +44,7 @@ class Ops:
         self.wide = as_dtype("float64" if dtype == "float64" else "float32")  # of sums and statistics
         self.dtype = self.wide  # of activations and caches
         self.lock = threading.RLock()
+        self.tables: dict[object, list[Array]] = {}
 
     # Primitives: compute in the wide type, round once.
 
@@ -128,6 +129,12 @@ class Ops:
 
     def asarray(self, x: Array) -> Array:
         return self.xp.asarray(x)
+
+    def constants(self, make: Callable[..., Iterable[Array]], *arguments: object) -> list[Array]:
+        """The host arrays of `make(*arguments)`, copied to the backend only once."""
+        if (key := (make, *arguments)) not in self.tables:
+            self.tables[key] = [self.asarray(x) for x in make(*arguments)]
+        return self.tables[key]
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)

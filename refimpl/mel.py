@@ -63,7 +63,7 @@ def filtered(ops: Ops, centred: Array, window: Array, basis: Array, filters: Arr
 
 
 def log_energies(ops: Ops, centred: Array, bins: int) -> Array:  # [..., N + 400] -> [..., N // 160, bins]
-    return filtered(ops, centred, *map(ops.asarray, tables(bins, ops.wide)))
+    return filtered(ops, centred, *ops.constants(tables, bins, ops.wide))
 
 
 def normalise(ops: Ops, log: Array, peak: Array) -> Array:

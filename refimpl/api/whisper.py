@@ -22,7 +22,7 @@ from ..transcription.engine import Engine
 from ..transcription.languages import CODES
 from ..transcription.options import Options
 from ..transcription.passes import Passes
-from ..transcription.take import Plan, Take
+from ..transcription.take import Plan, Take, divide
 from ..weights import Array
 from .checks import finite, token_ids
 from .embedder import AudioEmbedder
@@ -131,7 +131,7 @@ class Whisper(Transcriber, AudioEmbedder):
             raise InputError("this model knows only English, so it cannot detect a language")
         plan = self.plan(whisper_options(sample_rate=sample_rate))
         with Recording(audio, sample_rate) as recording:
-            take = Take(plan, recording)
+            divide(plan, [take := Take(plan, recording)])
             Engine(plan, 1).complete([take.detect_language()] if take.lanes else [])
         return dict(sorted(take.odds.items(), key=lambda item: -item[1]))
 

@@ -15,7 +15,7 @@ from ..transcript import Event, Progress, Segment, Transcript
 from .features import Window
 from .passes import Identify, Need, Reread, Work
 from .seek import follow
-from .take import Lane, Plan, Take
+from .take import Lane, Plan, Take, divide
 
 REREADS = 4  # in a batch: each holds a window's cross-attention keys and scores
 
@@ -26,8 +26,8 @@ class Report:
 
     index: int
     take: Take
-    unstarted: deque[Lane]
-    unfinished: deque[Lane]
+    unstarted: deque[Lane] = field(default_factory=deque)
+    unfinished: deque[Lane] = field(default_factory=deque)
     segments: list[Segment] = field(default_factory=list)
     left: int = -1
 
@@ -96,16 +96,23 @@ class Engine:
 
     def open(self, inputs: Iterator[tuple[int, Recording | Exception]], lanes: int) -> Iterator[Event]:
         """Take inputs until so many lanes are ready to start."""
-        while self.unstarted < lanes and (item := next(inputs, None)):
-            index, recording = item
-            if isinstance(recording, Exception):
-                yield index, recording
-                continue
-            take = Take(self.plan, recording)
-            self.reports.append(report := Report(index, take, deque(take.lanes), deque(take.lanes)))
-            yield from report.news()
-            if not take.lanes:
-                self.reports.pop()
+        while (wanted := lanes - self.unstarted) > 0:
+            fresh = []
+            while wanted > 0 and (item := next(inputs, None)):
+                index, recording = item
+                if isinstance(recording, Exception):
+                    yield index, recording
+                    continue
+                fresh.append(report := Report(index, Take(self.plan, recording)))
+                self.reports.append(report)
+                wanted -= report.take.likely_lanes
+            if not fresh:
+                return
+            divide(self.plan, [report.take for report in fresh])
+            for report in fresh:
+                report.unstarted, report.unfinished = deque(report.take.lanes), deque(report.take.lanes)
+                yield from report.news()
+            self.reports = [report for report in self.reports if report.unfinished]
 
     def refill(self, count: int) -> None:
         """Start lanes, earliest first. Their recordings' languages are found before that."""

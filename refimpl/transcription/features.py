@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import mel
-from ..audio import Recording, speech
+from ..audio import Recording
 from ..backend import Ops
 from ..mel import FRAME, HOP, WINDOW_FRAMES
 from ..weights import Array
@@ -65,22 +65,3 @@ def peak_of(ops: Ops, recording: Recording, bins: int) -> float:
         with ops.active():
             peak = max(peak, float(mel.log_energies(ops, ops.asarray(samples), bins).max()))
     return peak
-
-
-def survey(ops: Ops, recording: Recording, clips: Sequence[speech.Span]) -> speech.Survey:
-    """Frames outside the clips are not looked at."""
-    frames = len(recording) // HOP
-    measures = np.zeros((4, max(frames, 1)), np.float32)
-    for start, stop in (block for clip in clips for block in blocks(ops, *clip)):
-        # The outermost frames hang over the ends, which would look like a change. Inner ones are mirrored.
-        first, last = max(start - speech.CONTEXT, 2), min(stop + speech.CONTEXT, frames - 1)
-        if first >= last:
-            continue
-        lacking = first - start + speech.CONTEXT, stop + speech.CONTEXT - last
-        order = np.pad(np.arange(last - first), lacking, "reflect")
-        samples = centred(recording, first, last - first)
-        with ops.active():
-            # The gain lifts the quietest recordings off the floor of the logarithm.
-            log = mel.log_energies(ops, 1000 * ops.asarray(samples), speech.BINS)
-            measures[:, start:stop] = ops.to_numpy(speech.measure(ops, log[ops.asarray(order)]))
-    return speech.Survey.of(measures)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,10 +14,11 @@ from ..tokenizers.whisper import TIMES, Tokenizer
 from ..transcript import Segment
 from ..weights import Array
 from .attempts import Attempt, compression_ratio
-from .features import Window, peak_of, survey
+from .features import Window, peak_of
 from .languages import CODES
 from .options import Options
 from .passes import Identify, Passes, Reading, Reread, Work
+from .surveying import surveys
 from .words import add_words, split
 
 CHAIN = 4  # windows in a lane; more would leave too few lanes for a batch
@@ -61,17 +61,18 @@ class Plan:
         return [self.controls.previous, *ids] if ids else []
 
 
-@dataclass(eq=False)
 class Lane:
     """Spans that are decoded one after another. Different lanes share batches."""
 
-    spans: list[Span]
-    left: int  # frames still to decode
-    ready: list[Segment] = field(default_factory=list)
-    done: bool = False
+    def __init__(self, spans: list[Span]) -> None:
+        self.spans, self.done = spans, False
+        self.left = sum(stop - start for start, stop in spans)  # frames still to decode
+        self.ready: list[Segment] = []
 
 
 class Take:
+    """It is ready once `divide` has given it lanes."""
+
     survey: Survey  # not in sequential mode
 
     def __init__(self, plan: Plan, recording: Recording) -> None:
@@ -82,15 +83,16 @@ class Take:
         self.encoded: dict[Window, Array] = {}  # by language detection, for decoding to use
         self.peak: float | None = None
         edges = [min(round(100 * time), self.frames) for time in self.options.clip_timestamps] or [0]
-        spans = [(a, b) for a, b in zip(edges[::2], [*edges[1::2], self.frames]) if a < b]
-        ops = plan.passes.ops
+        self.clips = [(a, b) for a, b in zip(edges[::2], [*edges[1::2], self.frames]) if a < b]
+        self.lanes: list[Lane] = []
+
+    @property
+    def likely_lanes(self) -> int:
+        """As many as unbroken speech would have."""
         if self.options.sequential:
-            self.peak = peak_of(ops, recording, plan.passes.weights.encoder.mel_bins)
-        else:
-            self.survey = survey(ops, recording, spans)
-            spans = [span for clip in spans for span in self.survey.spans(*clip)]
-        groups = [spans] if self.options.sequential and spans else self.chains(spans)
-        self.lanes = [Lane(group, sum(stop - start for start, stop in group)) for group in groups]
+            return 1
+        longest = WINDOW_FRAMES * (CHAIN if self.options.condition_on_previous_text else 1)
+        return max(sum(-((start - stop) // longest) for start, stop in self.clips), 1)
 
     def chains(self, spans: Sequence[Span]) -> list[list[Span]]:
         """Hearing the text before it makes a window more accurate, so unbroken speech shares a lane."""
@@ -181,3 +183,18 @@ class Take:
             spelling = str(self.language) if self.options.sequential else language
             pieces = split(self.plan.tokenizer, [token for text in texts for token in text], spelling)
             add_words(segments, [len(text) for text in texts], pieces, reading, self.options, spoken)
+
+
+def divide(plan: Plan, takes: Sequence[Take]) -> None:
+    """Make the first pass over some recordings, and give each its lanes."""
+    ops = plan.passes.ops
+    if plan.options.sequential:
+        for take in takes:
+            take.peak = peak_of(ops, take.recording, plan.passes.weights.encoder.mel_bins)
+            take.lanes = [Lane(take.clips)] if take.clips else []
+        return
+    for take, survey in zip(takes, surveys(ops, [(take.recording, take.clips) for take in takes])):
+        take.survey = survey
+        take.lanes = list(
+            map(Lane, take.chains([span for clip in take.clips for span in survey.spans(*clip)]))
+        )

@@ -6,14 +6,27 @@ from transcription.signals import CHANGING, STEADY, band, clip, hiss, join, melo
 
 from refimpl.audio import Recording
 from refimpl.backend import Ops
-from refimpl.transcription import take
-from refimpl.transcription.features import survey
+from refimpl.transcription import surveying, take
 from refimpl.transcription.passes import Reread
+from refimpl.transcription.surveying import surveys
 
 
 def spans(samples):
     frames = len(samples) // 160
-    return survey(Ops(), Recording(samples), [(0, frames)]).spans(0, frames)
+    return surveys(Ops(), [(Recording(samples), [(0, frames)])])[0].spans(0, frames)
+
+
+def test_recordings_that_share_a_pass_are_measured_as_they_are_alone(monkeypatch):
+    audios = [clip("yes"), hiss(1)[:300], 1e-4 * clip("garden"), melody(70), clip("river"), hiss(1)[:700]]
+    inputs = [(Recording(x), [(0, len(x) // 160)]) for x in audios]
+    inputs.append((Recording(clip("letter")), [(10, 90), (200, 300)]))
+    ops, passes, measure = Ops(), [], surveying.measure
+    alone = [surveys(ops, [item])[0] for item in inputs]
+    ops.windows = 8
+    monkeypatch.setattr(surveying, "measure", lambda *given: passes.append(1) or measure(*given))
+    for together, expected in zip(surveys(ops, inputs), alone, strict=True):
+        assert np.allclose(together, expected, atol=1e-4)
+    assert len(passes) == 1
 
 
 @pytest.mark.parametrize("name", ["silence", "offset", "dither", "hiss", "pink", "hum", "buzz", "tone"])

@@ -13,7 +13,7 @@ from refimpl.decoding import Request
 from refimpl.decoding.jobs import Hypothesis
 from refimpl.transcription.features import Window
 from refimpl.transcription.seek import follow
-from refimpl.transcription.take import Take
+from refimpl.transcription.take import Take, divide
 
 SPEECH = join(*(part for name in SENTENCES for part in (name, 0.3)))  # 28 s
 
@@ -22,6 +22,7 @@ def play(model, audio, script, **options):
     """`script(window, request)` gives times and text, and may end with an average log-probability."""
     chosen = {"language": "en", "no_speech_threshold": None} | options
     take, asked = Take(model.plan(whisper_options(**chosen)), Recording(audio)), []
+    divide(take.plan, [take])
     for lane in take.lanes:
         work, answer = follow(take, lane), None
         while need := next_need(work, answer):
