@@ -139,6 +139,10 @@ class Ops:
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)
 
+    def copy_to(self, out: np.ndarray[Any, Any], x: Array) -> None:
+        """Fill a contiguous host array of the same shape and type."""
+        out[...] = self.to_numpy(x)
+
     def new_cache(self, layers: int, slots: int, capacity: int, heads: int, size: int) -> Array:
         """[layers, 2, slots, S, K, d], each head contiguous. Zeroed: a masked NaN still poisons attention."""
         return self.xp.zeros((layers, 2, slots, heads, capacity, size), self.dtype).swapaxes(3, 4)

@@ -1,5 +1,6 @@
 """The `cupy` backend: the reference ops, unchanged, on a card's arrays."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,11 @@ class CupyOps(Ops):
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return self.device.download(x)
+
+    def copy_to(self, out: np.ndarray[Any, Any], x: Array) -> None:
+        """Fresh pages take longer to fault in than to fill, so that is done while the card still works."""
+        out.reshape(-1)[:: mmap.PAGESIZE // out.itemsize] = 0
+        self.device.download(x, out)
 
     def describe(self) -> dict[str, object]:
         return {**super().describe(), **self.device.describe()}

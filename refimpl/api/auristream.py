@@ -131,7 +131,7 @@ class AuriStream(Embedder):
         for row, span, x in self.last_states(rows, progress, windows):
             with ops.active():
                 for result, head in zip(results[row], wanted):
-                    result[span] = read_back(ops, ops.logits(x, self.weights.norm, self.heads[head]))
+                    read_back(ops, ops.logits(x, self.weights.norm, self.heads[head]), result[span])
         results = [result[0] for result in results] if isinstance(heads, Integral) else results
         return results if batch else results[0]
 
@@ -189,9 +189,8 @@ class AuriStream(Embedder):
             with ops.active():
                 pos = positions(ops, 1, len(ids))
                 for place, x in chosen(auristream.states(ops, w, ops.asarray(ids[None]), pos), blocks):
-                    maps[place] = read_back(
-                        ops, auristream.attention_map(ops, w.blocks[blocks[place]], x, pos)[0]
-                    )
+                    weights = auristream.attention_map(ops, w.blocks[blocks[place]], x, pos)[0]
+                    read_back(ops, weights, maps[place])
             results.append(maps[0] if isinstance(layers, Integral) else maps)
         return results if batch else results[0]
 

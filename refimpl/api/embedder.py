@@ -12,7 +12,7 @@ from ..audio import Recording
 from ..embedding import pooling
 from ..embedding.audio import encoder_stream
 from ..embedding.intervals import as_intervals
-from ..embedding.pooling import Spans, Write
+from ..embedding.pooling import Host, Sink, Spans
 from ..embedding.store import saving
 from ..embedding.stream import Stream, unit_length
 from ..errors import InputError
@@ -54,9 +54,9 @@ class Embedder(Model):
                     reach(len(results))
             return results
         with self.planned(x, layers, **options) as (stream, spans):
-            gathered = pooling.Gathered(self.ops, stream, spans)
-            self.compute(stream, spans, gathered, progress)
-        states = gathered.states[:, 0] if spans.kind == "mean" else gathered.states
+            states = np.empty((len(stream.layers), len(spans.start), stream.width), self.ops.wide)
+            self.compute(stream, spans, states, progress)
+        states = states[:, 0] if spans.kind == "mean" else states
         return states[0] if isinstance(layers, Integral) else states
 
     def save_embeddings(
@@ -80,9 +80,9 @@ class Embedder(Model):
         about |= {"normalize": options.get("normalize")}
         with (
             self.planned(x, layers, **options) as (stream, spans),
-            saving(path, stream, spans, self.ops.wide, about) as write,
+            saving(path, stream, spans, self.ops.wide, about) as spool,
         ):
-            self.compute(stream, spans, write, progress)
+            self.compute(stream, spans, spool, progress)
 
     def origin(self) -> str:
         """A hub model's name and revision, or else the folder."""
@@ -121,9 +121,9 @@ class Embedder(Model):
                 spans = pooling.whole_input(stream) if pool else pooling.per_frame(stream)
             yield unit_length(self.ops, stream) if normalize == "l2" else stream, spans
 
-    def compute(self, stream: Stream, spans: Spans, write: Write, progress: bool | None) -> None:
+    def compute(self, stream: Stream, spans: Spans, states: Host | Sink, progress: bool | None) -> None:
         with counting(stream.frames, "frames", progress) as reach:
-            for frames in pooling.compute(self.ops, stream, spans, write):
+            for frames in pooling.compute(self.ops, stream, spans, states):
                 reach(frames)
 
 

@@ -82,7 +82,7 @@ class Model:
             for offset, chunk, pos, rows in net.chunks(ops, ids[None], 0, heard):
                 x = net.feed(ops, chunk, pos, caches, memory or rows)
                 logits = ops.logits(x[0], net.weights.norm, net.weights.head)
-                result[offset : offset + len(logits)] = ops.to_numpy(logits)
+                ops.copy_to(result[offset : offset + len(logits)], logits)
         return result
 
     def generate(

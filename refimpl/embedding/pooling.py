@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,9 +14,13 @@ from .intervals import Intervals
 from .stream import Pass, Stream
 
 Host: TypeAlias = np.ndarray[Any, Any]
-Write: TypeAlias = Callable[[int, slice | Host, Host], None]  # a layer's place, which rows, their [rows, D]
 CHUNK = 2048  # frames pooled by one matrix product
 SLACK = 0.1  # seconds by which an interval may pass the end unremarked
+
+
+class Sink(Protocol):
+    def __setitem__(self, where: tuple[int, slice | Host], values: Host) -> None:
+        """`where` is a layer's place and some rows, and `values` their [rows, D]."""
 
 
 class Spans(NamedTuple):
@@ -71,13 +75,15 @@ def in_intervals(stream: Stream, intervals: Intervals) -> Spans:
     return between(stream, "intervals", start, end)._replace(labels=intervals.labels)
 
 
-def read_back(ops: Ops, x: Array) -> Host:
+def read_back(ops: Ops, x: Array, out: Host | None = None) -> Host:
     x = ops.widen(x)
-    if not ops.xp.isfinite(x).all():
+    finite = ops.xp.isfinite(x).all()  # looked at last, since looking waits for a GPU
+    ops.copy_to(out := np.empty(x.shape, ops.wide) if out is None else out, x)
+    if not finite:
         raise BackendError(
             f"the results are not finite in {ops.dtype}; check the weights, or try a wider dtype"
         )
-    return ops.to_numpy(x)
+    return out
 
 
 def sums(ops: Ops, stream: Stream, part: Pass, first: Host, stop: Host) -> Array:  # -> [layers, rows, D]
@@ -97,15 +103,18 @@ def sums(ops: Ops, stream: Stream, part: Pass, first: Host, stop: Host) -> Array
     return total
 
 
-def compute(ops: Ops, stream: Stream, spans: Spans, write: Write) -> Iterator[int]:
-    """Hands each row to `write` once, as soon as it is whole. Yields how many frames are done."""
+def compute(ops: Ops, stream: Stream, spans: Spans, states: Host | Sink) -> Iterator[int]:
+    """Sets each row of [layers, rows, D] once, as soon as it is whole. Yields how many frames are done."""
     waiting, carried = np.empty(0, np.int64), np.empty((len(stream.layers), 0, stream.width), ops.wide)
     last = spans.stop.max()
     for part in stream.passes:
         if spans.kind == "frames":
             with ops.active():
                 for place, x in part.states:
-                    write(place, slice(part.start, part.stop), read_back(ops, x))
+                    if isinstance(states, np.ndarray):
+                        read_back(ops, x, states[place, part.start : part.stop])
+                    else:
+                        states[place, part.start : part.stop] = read_back(ops, x)
         else:
             rows = np.flatnonzero((spans.first < part.stop) & (spans.stop > part.start))
             first, stop = spans.first[rows], spans.stop[rows]
@@ -114,22 +123,8 @@ def compute(ops: Ops, stream: Stream, spans: Spans, write: Write) -> Iterator[in
             total[:, np.searchsorted(rows, waiting)] += carried
             done = stop <= part.stop
             for place, layer in enumerate(total):
-                write(place, rows[done], layer[done] / (stop - first)[done, None].astype(ops.wide))
+                states[place, rows[done]] = layer[done] / (stop - first)[done, None].astype(ops.wide)
             waiting, carried = rows[~done], total[:, ~done]
         yield part.stop
         if part.stop >= last:
             return
-
-
-class Gathered:
-    """A `Write` that builds the whole [layers, rows, D] in memory."""
-
-    def __init__(self, ops: Ops, stream: Stream, spans: Spans) -> None:
-        self.on_gpu = ops.on_gpu
-        self.states = np.empty((len(stream.layers), len(spans.start), stream.width), ops.wide)
-
-    def __call__(self, place: int, rows: slice | Host, values: Host) -> None:
-        if self.on_gpu and values.size == self.states.size:
-            self.states = values[None]  # fresh from the device: a second copy would cost as much again
-        else:
-            self.states[place, rows] = values

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
 from ..output import atomic
-from .pooling import Host, Spans, Write
+from .pooling import Host, Spans
 from .stream import Stream
 
 FORMAT, VERSION = "refimpl-embeddings", 1
@@ -42,11 +42,24 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
+@dataclass
+class Spool:
+    """Rows wait in a temporary file, since np.savez and safetensors want them all in memory."""
+
+    file: IO[bytes]
+    rows: int  # in a layer
+
+    def __setitem__(self, where: tuple[int, slice | Host], values: Host) -> None:
+        place, rows = where
+        for row, run in [(rows.start, values)] if isinstance(rows, slice) else zip(rows.tolist(), values):
+            self.file.seek((place * self.rows + row) * values.shape[1] * values.itemsize)
+            self.file.write(np.ascontiguousarray(run).data)
+
+
 @contextmanager
 def saving(
     path: str | os.PathLike[str], stream: Stream, spans: Spans, dtype: np.dtype[Any], about: dict[str, Any]
-) -> Iterator[Write]:
-    """Yields a `Write`. Rows wait in a temporary file, since np.savez and safetensors want all in memory."""
+) -> Iterator[Spool]:
     pack = pack_npz if suffix_of(path) == ".npz" else pack_safetensors
     shape = (len(stream.layers), len(spans.start), stream.width)
     layers, frames = np.array(stream.layers, np.int64), spans.stop - spans.first
@@ -59,13 +72,8 @@ def saving(
         "labels": spans.labels,
     }
 
-    def write(place: int, rows: slice | Host, values: Host) -> None:
-        for row, run in [(rows.start, values)] if isinstance(rows, slice) else zip(rows.tolist(), values):
-            spool.seek((place * shape[1] + row) * shape[2] * dtype.itemsize)
-            spool.write(np.ascontiguousarray(run).data)
-
     with atomic(path) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool:
-        yield write
+        yield Spool(spool, shape[1])
         spool.seek(0)
         pack(partial, spool, shape, dtype, arrays, json.dumps(metadata))
 

@@ -108,6 +108,21 @@ def test_beams_and_samples_share_a_batch(tiny, encoded):
     assert got[0].probed == pytest.approx(expected[0].probed, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.embed(IDS, layers="all", window=32),
+        lambda model: model.embed(IDS, bins=0.05),
+        lambda model: model.logits(IDS, heads="all", window=32),
+        lambda model: model.attention_maps(IDS, "all"),
+        lambda model: model.score(IDS).surprisal[1:],
+        lambda model: np.array(model.loss(IDS)),
+    ],
+)
+def test_results_reach_the_host_whole(tiny, call):
+    assert error(call(tiny("auristream", dtype="float16")), call(tiny("auristream", "numpy"))) < 1e-2
+
+
 def test_threads_share_a_model(tiny):
     model, results = tiny("auristream"), {}
 

@@ -135,9 +135,13 @@ class Emulator:
 
         return replay
 
-    def download(self, x):
+    def download(self, x, out=None):
         assert not self.recording
-        return np.array(x)
+        if out is None:
+            return np.array(x)
+        assert (out.shape, out.dtype) == (x.shape, x.dtype) and out.flags.c_contiguous  # as CuPy insists
+        out[...] = x
+        return out
 
     def describe(self):
         return {"card": self.label}
