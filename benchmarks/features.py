@@ -3,7 +3,8 @@
     python benchmarks/features.py AUDIO [--model base] [--backend auto] [--only beam words]
 
 AUDIO is a few minutes of English speech: a recording, or 16 kHz samples as .npy, which leaves out the CLI.
-The AuriStream and Voxtral rows use random weights; Voxtral's run only on a GPU.
+The AuriStream and Voxtral rows use random weights; Voxtral's run only on a GPU. --peer adds faster-whisper
+in float32 on the CPU, batched where it can be, and needs the `bench` extra.
 """
 
 import argparse
@@ -32,13 +33,16 @@ def save(path, samples):
         file.writeframes((samples * 32767).astype("<i2").tobytes())
 
 
+def clips_of(samples):
+    starts = np.linspace(0, len(samples) - 5 * RATE, 200, dtype=int)
+    return [samples[start : start + 5 * RATE] for start in starts]
+
+
 def whisper_rows(args, samples):
     """Each is a name, the work in seconds of audio, the API call, and the command's arguments."""
     model = refimpl.load(args.model, args.backend, args.dtype)
     length, hour = len(samples) / RATE, np.resize(samples, 3600 * RATE)
-    clips = [
-        samples[start : start + 5 * RATE] for start in np.linspace(0, len(samples) - 5 * RATE, 200, dtype=int)
-    ]
+    clips = clips_of(samples)
 
     def transcribing(name, audio, flags="", **options):
         def work():
@@ -101,6 +105,39 @@ def voxtral_rows(args):
     yield "next-turn", "200 tokens", lambda: turn([*prompt, *range(1000, 1020)]), None
 
 
+def peer_rows(args, samples):
+    """faster-whisper's way to do the same work, by name."""
+    from faster_whisper import BatchedInferencePipeline
+    from peers import on_cpu
+
+    with tempfile.TemporaryDirectory() as folder:
+        on_cpu.convert(args.model, converted := f"{folder}/model")
+        model = on_cpu.load_faster_whisper(converted)
+    batched = BatchedInferencePipeline(model)
+
+    def transcribing(audios, by=batched, **options):
+        options = on_cpu.GREEDY | options
+        return lambda: [list(by.transcribe(audio, **options)[0]) for audio in audios]
+
+    return {
+        "short": transcribing(clips_of(samples)[:1]),
+        "greedy": transcribing([samples]),
+        "sequential": transcribing([samples], model),
+        "beam": transcribing([samples], beam_size=5),
+        "words": transcribing([samples], word_timestamps=True),
+        "language": lambda: model.detect_language(samples),
+        "files": transcribing(clips_of(samples), language=None),
+        "hour": transcribing([np.resize(samples, 3600 * RATE)]),
+    }
+
+
+def timed(work, runs):
+    for _ in range(runs):
+        start = time.perf_counter()
+        work()
+    return f"{time.perf_counter() - start:.3g}"
+
+
 def through_cli(args, recordings, line):
     with tempfile.TemporaryDirectory() as folder:
         names = [f"{i}.wav" for i in range(len(recordings))]
@@ -124,8 +161,8 @@ def through_cli(args, recordings, line):
         return time.perf_counter() - start
 
 
-def rows(args):
-    yield from whisper_rows(args, (np.load if args.audio.suffix == ".npy" else read)(args.audio))
+def rows(args, samples):
+    yield from whisper_rows(args, samples)
     yield from auristream_rows(args)
     if load_random("tiny", args.backend).ops.on_gpu:
         yield from voxtral_rows(args)
@@ -137,6 +174,7 @@ def parse():
     parser.add_argument("--model", default="base")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--dtype")
+    parser.add_argument("--peer", action="store_true")
     parser.add_argument("--only", nargs="+")
     parser.add_argument(
         "--runs", type=int, default=1, help="of each API call; the last is timed. A GPU needs 2"
@@ -146,12 +184,12 @@ def parse():
 
 if __name__ == "__main__":
     args = parse()
-    print("| Feature | Work | API, s | CLI, s |\n|---|---|---|---|")
-    for name, size, work, command in rows(args):
+    samples = (np.load if args.audio.suffix == ".npy" else read)(args.audio)
+    peers = peer_rows(args, samples) if args.peer else {}
+    print("| Feature | Work | API, s | CLI, s | faster-whisper, s |\n|---|---|---|---|---|")
+    for name, size, work, command in rows(args, samples):
         if name in (args.only or [name]):
-            for _ in range(args.runs):
-                start = time.perf_counter()
-                work()
-            took = time.perf_counter() - start
+            api = timed(work, args.runs)
             cli = f"{through_cli(args, *command):.3g}" if command and args.audio.suffix != ".npy" else ""
-            print(f"| {name} | {size} | {took:.3g} | {cli} |", flush=True)
+            peer = timed(peers[name], args.runs) if name in peers else ""
+            print(f"| {name} | {size} | {api} | {cli} | {peer} |", flush=True)

@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 PROMPT, NEW_TOKENS = list(range(100, 164)), 128
+GREEDY = {"language": "en", "beam_size": 1, "best_of": 1, "without_timestamps": False}  # for faster-whisper
 
 
 def transformers(size, path):
@@ -27,14 +28,18 @@ def transformers(size, path):
     return processor.batch_decode(tokens, skip_special_tokens=True)[0]
 
 
-def faster_whisper(folder, path, batched=""):
-    from faster_whisper import BatchedInferencePipeline, WhisperModel
+def load_faster_whisper(folder):
+    from faster_whisper import WhisperModel
 
     threads = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
-    model = WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=threads)
-    segments, _ = (BatchedInferencePipeline(model) if batched else model).transcribe(
-        path, language="en", beam_size=1, best_of=1, without_timestamps=False
-    )
+    return WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=threads)
+
+
+def faster_whisper(folder, path, batched=""):
+    from faster_whisper import BatchedInferencePipeline
+
+    model = load_faster_whisper(folder)
+    segments, _ = (BatchedInferencePipeline(model) if batched else model).transcribe(path, **GREEDY)
     return "".join(segment.text for segment in segments)
 
 
