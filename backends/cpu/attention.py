@@ -13,6 +13,7 @@ import numpy as np
 from refimpl import ops
 from refimpl.weights import KV, Array
 
+from .linear import SMALL, has_small_kernels
 from .threads import pool, spans
 
 SCORES = 750_000  # in a block
@@ -61,8 +62,11 @@ def plan(q: Array, kv: KV, seen: int) -> list[Block]:
 
 
 def product(a: Array, b: Array) -> Array:  # [...,M,N] @ [...,N,P]
-    """For a few rows, matrix-vector products beat a matmul, which repacks b."""
-    return (a[..., None, :] @ b[..., None, :, :])[..., 0, :] if 1 < a.shape[-2] <= 6 else a @ b
+    """For a few rows, matrix-vector products beat a matmul that repacks b."""
+    rows, plain = a.shape[-2], b.strides[-1] == b.itemsize
+    if not 1 < rows <= 6 or (plain and rows * math.prod(b.shape[-2:]) <= SMALL and has_small_kernels()):
+        return a @ b
+    return (a[..., None, :] @ b[..., None, :, :])[..., 0, :]
 
 
 def attend(q: Array, kv: KV, pos: Array | None, out: Array, block: Block) -> None:  # [B,T,K,H/K,d]

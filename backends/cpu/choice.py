@@ -35,8 +35,14 @@ def constrain(logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:  
 
 def leaders(x: Array, n: int) -> Array:  # [V]
     """The ids of the n largest values and of any that tie with them, in order."""
-    n = min(n, len(x))
-    return np.flatnonzero(~(x < np.partition(x, -n)[-n]))
+
+    def nth(values: Array) -> Array:
+        return np.partition(values, -min(n, len(values)))[-min(n, len(values))]
+
+    # The nth best of the blocks' maxima is a floor that few values pass.
+    floor = nth(np.maximum.reduceat(x, np.arange(0, len(x), max(len(x) // (8 * n), 1))))
+    ids = np.flatnonzero(~(x <= floor))
+    return ids[~(x[ids] < nth(x[ids]))] if len(ids) >= n else np.flatnonzero(~(x < floor))
 
 
 def draw(logits: Array, temperature: Array, noise: Array, rules: Rules) -> int:  # [V]

@@ -15,7 +15,8 @@ from refimpl.weights import Activation, Array, Linear
 from .elementwise import PIECE, activate, widen
 from .threads import blas, pool, shares, spans
 
-FEW = 32  # rows
+FEW = 40  # rows: eight windows of five beams
+SMALL = 1_000_000  # multiplications; OpenBLAS's bound on a small product
 TILE_ROWS = 750
 TILE = 1 << 21  # weights that a thread widens at once for many rows
 CACHED = 1 << 17  # and for few rows: this many stay in a core's cache
@@ -33,8 +34,8 @@ def few_rows(x: Array, weight: Array, out: Array) -> None:  # [N,in], [out,in] -
     if count == 1:
         np.dot(weight, x[0], out=out[0])  # matmul would keep the GIL when the result is short
         return
-    small = has_small_kernels()
-    block = 32 if count * inputs * 32 <= 1_000_000 else 8  # OpenBLAS's bound on a small product
+    fits = [block for block in (32, 16, 8) if count * block <= min(1200, SMALL // inputs)]  # its two bounds
+    small, block = bool(fits) and has_small_kernels(), max(fits, default=8)
     whole = len(weight) // block * block if small or count <= 8 else 0
     stack = weight[:whole].reshape(-1, block, inputs)
     if whole and small:

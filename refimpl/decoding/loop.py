@@ -153,16 +153,22 @@ class Decoder:
         members = [(job, hypothesis) for job in jobs for hypothesis in job.live]
         state = ops.asarray(pack(members, len(members), 1))
         rows = unpack(state)
-        tokens = np.array([job.request.prompt[first.cached :] for job, _ in members])
-        audio, probed = [job.request.audio for job, _ in members], None
+        tokens = np.array([job.request.prompt[first.cached :] for job in jobs])
+        audio, probed = [job.request.audio for job in jobs], None
+        # A prompt is read once, by the job's first row. Its other beams or samples get copies.
+        slot, source = ops.asarray(np.array([(job.slots[0], job.place) for job in jobs], np.int32).T.copy())
         for offset, ids, pos, heard in net.chunks(ops, tokens, first.cached, audio):
-            x = ops.repeat(feed, self.caches, ids, pos, rows.slot, rows.source, heard, kept=self.passes)
+            x = ops.repeat(feed, self.caches, ids, pos, slot, source, heard, kept=self.passes)
             if first.probe and 0 <= (at := first.probe[0] - first.cached - offset) < x.shape[1]:
                 logits = ops.logits(x[:, at], net.weights.norm, net.weights.head)
                 probed = softmax(ops.xp, logits)[:, first.probe[1]]
+        if len(members) > len(jobs):
+            sampled = [job.slots for job in jobs if not job.request.beams]  # a search makes its own
+            self.copy([(slots[0], slot) for slots in sampled for slot in slots[1:]], len(first.prompt))
+            x = x[ops.asarray(np.array([i for i, job in enumerate(jobs) for _ in job.live])), -1:]
         self.collect(members, state, choose(ops, net, self.rules, self.masks, runners(jobs), x, rows))
         if probed is not None:
-            for (job, _), probability in zip(members, ops.to_numpy(probed).tolist()):
+            for job, probability in zip(jobs, ops.to_numpy(probed).tolist()):
                 job.probed = probability
 
     def burst(self, jobs: Sequence[Job]) -> None:
@@ -206,9 +212,12 @@ class Decoder:
                 hypothesis.tokens += new[len(hypothesis.tokens) : made - hypothesis.stopped].tolist()
                 hypothesis.score = float(score)
             job.retire()
-        if copies:
-            source, target = ops.asarray(np.array(copies).T)
-            used = int(rows.pos.max()) + 1
+        self.copy(copies, int(rows.pos.max()) + 1)
+
+    def copy(self, pairs: Sequence[tuple[int, int]], used: int) -> None:
+        """The first `used` positions of some slots, to others: (from, to)."""
+        if pairs:
+            source, target = self.ops.asarray(np.array(pairs).T)
             self.caches.own[:, :, target, :used] = self.caches.own[:, :, source, :used]
 
 

@@ -109,3 +109,18 @@ def test_logits_that_are_not_finite_are_an_error_not_a_token(folder, encoded, be
     request = Request(IDS, 3, *spoilt.heard([IDS], [encoded], 16000), beams=beams)
     with pytest.raises(BackendError, match="not finite"):
         Decoder(spoilt.ops, spoilt.net, Rules(), width=2).add([request])
+
+
+@pytest.mark.parametrize("kind", [{"samples": 3, "temperature": 1.0}, {"beams": 3}], ids=["samples", "beams"])
+def test_every_row_of_a_job_hears_the_prompt_that_one_of_them_read(model, encoded, kind):
+    prompts = [[1, 50, 60, 70], [1, 9, 8, 7]]
+    requests = (Request(prompt, 5, encoded, seed=i, **kind) for i, prompt in enumerate(prompts))
+    with model.decoder(Rules(), 2, 3) as decoder:
+        jobs = decoder.add(list(requests))
+        while decoder.jobs:
+            decoder.advance()
+    for prompt, job in zip(prompts, jobs):
+        assert len({tuple(row.tokens) for row in job.ended}) == 3
+        for row in job.ended:
+            logprobs = log_softmax(np, model.logits(prompt + row.tokens, encoded))[3:-1]
+            assert row.score == pytest.approx(logprobs[np.arange(5), row.tokens].sum(), abs=1e-3)

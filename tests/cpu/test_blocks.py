@@ -40,7 +40,7 @@ def ops(request, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["float32", "float16", ml_dtypes.bfloat16, "int8"])
 @pytest.mark.parametrize(
-    ("rows", "act"), [(1, "swiglu"), (3, "gelu"), (11, None), (40, "silu"), (801, "swiglu")]
+    ("rows", "act"), [(1, "swiglu"), (3, "gelu"), (11, None), (40, "gelu"), (50, "silu"), (801, "swiglu")]
 )
 def test_linear(ops, rows, act, kind, monkeypatch):
     monkeypatch.setattr(linear, "TILE", 100_000)
@@ -54,7 +54,7 @@ def test_linear(ops, rows, act, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["float16", ml_dtypes.bfloat16, "int8"])
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 50])
 def test_narrow_weights_are_never_widened_whole(ops, rows, kind):
     w = Linear(np.ones((16384, 1024), kind))
     tracemalloc.start()
