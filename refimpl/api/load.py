@@ -47,11 +47,14 @@ def load(
         family = family_of(config, name_or_folder)
         return config, family, open_backend(backend, dtype, family.half)
 
+    cache_dir = cache_dir and os.path.expanduser(cache_dir)
     folder = hub.locate(name_or_folder, check, cache_dir)
     config, family, ops = check(folder)
     tensors = Tensors(folder, immutable=hub.is_snapshot(folder))
     with ops.loading(tensors.parameters):
-        return family(ops, tensors, config, folder)
+        model = family(ops, tensors, config, folder)
+    model.cache_dir = cache_dir
+    return model
 
 
 def load_random(size: str, backend: str = "auto", dtype: object = None) -> Any:

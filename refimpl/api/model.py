@@ -35,6 +35,7 @@ class Model:
     weights: Any
     net: Network
     stop_tokens: tuple[int, ...] = ()
+    cache_dir: str | None = None  # for whatever is downloaded later
 
     def __init__(self, ops: Ops, config: dict[str, Any], folder: Path | None) -> None:
         self.ops, self.config, self.folder = ops, config, folder

@@ -49,7 +49,7 @@ class Whisper(Transcriber, AudioEmbedder):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder, self.net.vocabulary)
+        return Tokenizer(self.folder, self.net.vocabulary, self.cache_dir)
 
     @property
     def languages(self) -> list[str]:

@@ -35,7 +35,6 @@ def locate(name: str | os.PathLike[str], check: Callable[[Path], object], cache:
             f"{name}: no such folder or model; give a folder, a hub name such as openai/whisper-base, "
             f"or one of {', '.join(ALIASES)}"
         )
-    cache = cache and os.path.expanduser(cache)
     return cached(repo, cache) or download(repo, check, cache)
 
 

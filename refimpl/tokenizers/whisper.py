@@ -66,7 +66,7 @@ def find_controls(folder: Path | None, size: int) -> Controls:
     )
 
 
-def vocabulary_file(folder: Path | None, size: int) -> Path:
+def vocabulary_file(folder: Path | None, size: int, cache: str | None) -> Path:
     """vocab.json comes first, since it is a third as long. All sizes of a kind share their text tokens."""
     for name in ("vocab.json", "tokenizer.json"):
         if folder and (folder / name).exists():
@@ -75,8 +75,12 @@ def vocabulary_file(folder: Path | None, size: int) -> Path:
 
     repo = "openai/whisper-tiny" + ".en" * (size == ENGLISH_ONLY)
     try:
-        cached = try_to_load_from_cache(repo, "vocab.json")
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repo, "vocab.json"))
+        cached = try_to_load_from_cache(repo, "vocab.json", cache) or try_to_load_from_cache(
+            repo, "vocab.json"
+        )
+        return Path(
+            cached if isinstance(cached, str) else hf_hub_download(repo, "vocab.json", cache_dir=cache)
+        )
     except Exception as error:  # the hub's HTTP client has exceptions of its own
         raise CheckpointError(
             f"{folder}: no tokenizer.json or vocab.json, and that of {repo} could not be downloaded"
@@ -94,9 +98,9 @@ def unspell(token: str) -> bytes:
 class Tokenizer:
     """Decoding is a look-up. tiktoken is slow to start, so it waits for a prompt to encode."""
 
-    def __init__(self, folder: Path | None, size: int) -> None:
+    def __init__(self, folder: Path | None, size: int, cache: str | None = None) -> None:
         self.controls = find_controls(folder, size)
-        path, count = vocabulary_file(folder, size), self.controls.eot
+        path, count = vocabulary_file(folder, size, cache), self.controls.eot
         content = read_json(path)
         try:
             ids = content if path.name == "vocab.json" else content["model"]["vocab"]

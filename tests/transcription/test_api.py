@@ -120,3 +120,13 @@ def test_turbo_is_not_left_to_translate_unremarked(monkeypatch):
     monkeypatch.setitem(synthetic.PUBLISHED, "narrow turbo", (synthetic.whisper(64, 1, 4, v3=True), 4e6))
     with pytest.warns(UserWarning, match="not trained to translate"):
         load_random("narrow turbo", "cpu").transcribe(silence(0), task="translate")
+
+
+def test_a_missing_vocabulary_is_downloaded_to_cache_dir(whisper_tiny, tmp_path, monkeypatch):
+    (folder := tmp_path / "model").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).symlink_to(whisper_tiny.folder / name)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    tokenizer = refimpl.load(folder, "cpu", cache_dir=str(tmp_path / "cache")).tokenizer
+    assert tokenizer.encode(" Hello") == whisper_tiny.tokenizer.encode(" Hello")
+    assert list((tmp_path / "cache").rglob("vocab.json"))
