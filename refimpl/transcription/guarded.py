@@ -35,6 +35,11 @@ def settle_guarded(
             return survey.halves(*span)
         attempt = yield from retry(take, window, encoded, history, attempt)
     drafted, unfinished = draft(take, window, attempt)
+    if history and not all(map(paced, drafted)):  # wrong times would hide what was skipped as already said
+        fresh = yield from take.attempt(window, encoded, [], 0)
+        other = draft(take, window, fresh)
+        if fresh.stands(options) and other[0] and all(map(paced, other[0])):
+            attempt, (drafted, unfinished), history = fresh, other, []
     segments = yield from supported(take, window, encoded, attempt, drafted, history)
     if not segments and history and survey.voiced(*span):  # the model skips what it thinks it has said
         take.encoded[window] = encoded
@@ -99,6 +104,10 @@ def tightened(take: Take, start: int, end: int) -> Span:
     return first if first - start > 30 else start, last + 10 if end - last > 50 else end
 
 
+def paced(segment: Segment) -> bool:
+    return len(segment.text) < HURRIED * max(segment.end - segment.start, 1)
+
+
 def missed(take: Take, start: int, stop: int) -> bool:
     """The model's times are rough, so the edges do not count."""
     return stop - start > 150 and take.survey.voiced(start + 30, stop - 30) >= MISSED_VOICE
@@ -119,11 +128,10 @@ def with_gaps(take: Take, span: Span, segments: Sequence[Segment], unfinished: b
     reached, trusted = span[0], True
     for segment in segments:
         start, end = frames_of(segment)
-        paced = len(segment.text) < HURRIED * max(segment.end - segment.start, 1)
-        if trusted and paced and missed(take, reached, start):
+        if trusted and paced(segment) and missed(take, reached, start):
             settled.append((reached, start))
         settled.append(segment)
-        reached, trusted = end, paced
+        reached, trusted = end, paced(segment)
     if unfinished or (trusted and missed(take, reached, span[1])):
         settled += take.survey.sounding([(reached, span[1])])
     return settled

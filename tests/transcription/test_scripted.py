@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transcription.signals import SENTENCES, clip, join
@@ -87,6 +88,21 @@ def test_an_unfinished_window_goes_on_from_a_pause(whisper_tiny):
     segments, _ = play(whisper_tiny, SPEECH, script)
     assert [segment.text for segment in segments] == [" A.", " C."]
     assert 8.3 < segments[1].seek / 100 < 8.8
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_window_with_impossible_times_is_decoded_again_without_the_text_before_it(whisper_tiny, always):
+    rushed = " Nobody could say all these words in so short a time as one second."
+
+    def script(window, request):
+        prompted, end = len(request.prompt) > 3, window.size / 100
+        if window.seek and (prompted or always):
+            return [0, rushed, 1, 1, " Prompted." if prompted else " Fresh.", end]
+        return [0, " Calm.", end]
+
+    segments, asked = play(whisper_tiny, np.tile(SPEECH[: 20 * 16000], 2), script)
+    assert [len(request.prompt) > 3 for request in asked] == [False, True, False]
+    assert [s.text for s in segments[1:]] == ([rushed, " Prompted."] if always else [" Calm."])
 
 
 def test_times_past_the_end_are_brought_back_with_their_words(whisper_tiny):
