@@ -16,7 +16,7 @@ from ..checkpoints.loader import Source
 from ..decoding import Job, Network, Request
 from ..embedding.pooling import Host, read_back
 from ..embedding.stream import Stream, chosen
-from ..embedding.tokens import NOT_AUDIO, RATE, Trailing, read_tokens
+from ..embedding.tokens import NOT_AUDIO, RATE, Row, Sequences, Trailing, read_tokens
 from ..errors import InputError
 from ..models import auristream
 from ..models.layers import positions
@@ -79,8 +79,11 @@ class AuriStream(Embedder):
         return [self.sequence(row, f"{name}[{i}]")[1] for i, row in enumerate(tokens)], True
 
     def embed(self, x: Any, layers: Any = -1, *, progress: bool | None = None, **options: Any) -> Any:
-        rows, batch = self.sequences(x)  # a file may hold a batch, and a bad row is found before any work
-        return super().embed(rows if batch else x, layers, progress=progress, **options)
+        if not isinstance(x, Row):
+            rows, batch = self.sequences(x)  # a file may hold a batch, and a bad row is found before any work
+            together = Sequences(self.ops, self.weights, rows)
+            x = [Row(together, i) for i in range(len(rows))] if batch else x
+        return super().embed(x, layers, progress=progress, **options)
 
     def trailing(self, window: int | None = None, hop: int | None = None, **unknown: Any) -> Trailing:
         refuse_unknown(unknown, self.stream_options, (), self.family)
@@ -94,10 +97,12 @@ class AuriStream(Embedder):
 
     @contextmanager
     def frame_stream(self, x: Any, layers: Any, learned: bool, **windows: Any) -> Iterator[Stream]:
-        w, trailing, (name, ids) = self.weights, self.trailing(**windows), self.sequence(x)
+        w, trailing = self.weights, self.trailing(**windows)
+        name, ids = ("tokens", x.sequences.rows[x.number]) if isinstance(x, Row) else self.sequence(x)
+        row = x if isinstance(x, Row) else Row(Sequences(self.ops, w, [ids]), 0)
         layers = numbers("layers", layers, len(w.blocks) + 1)
         norms = [*(block.attention.norm for block in w.blocks), w.norm] if learned else None
-        passes = trailing.passes(self.ops, w, ids, layers, norms)
+        passes = row.sequences.passes(row.number, trailing, layers, norms)
         yield Stream(
             name, len(ids), RATE, len(ids) / RATE, layers, len(w.norm.gain), trailing._asdict(), passes
         )
@@ -107,10 +112,10 @@ class AuriStream(Embedder):
     ) -> Iterator[tuple[int, slice, Array]]:
         """A row's number, some positions, and the [n, D] on the backend that the heads read there."""
         trailing = self.trailing(**windows)
-        done = 0
+        together, done = Sequences(self.ops, self.weights, rows), 0
         with counting(sum(map(len, rows)), "tokens", progress) as reach:
-            for row, ids in enumerate(rows):
-                for part in trailing.passes(self.ops, self.weights, ids, [len(self.weights.blocks)]):
+            for row in range(len(rows)):
+                for part in together.passes(row, trailing, [len(self.weights.blocks)]):
                     with self.ops.active():
                         ((_, x),) = part.states
                     yield row, slice(part.start, part.stop), x

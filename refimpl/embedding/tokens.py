@@ -1,8 +1,9 @@
-"""Cochlear tokens: their files, and trailing windows over a sequence longer than the context."""
+"""Cochlear tokens: their files, trailing windows over a long sequence, and batches of short ones."""
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..errors import InputError
 from ..models import auristream
 from ..models.layers import positions
 from ..weights import Array, Norm
+from .pooling import Host
 from .stream import Pass, chosen
 
 RATE = 200  # tokens a second
@@ -20,7 +22,7 @@ NOT_AUDIO = (
 )
 
 
-def read_tokens(path: str | os.PathLike[str]) -> np.ndarray[Any, Any]:
+def read_tokens(path: str | os.PathLike[str]) -> Host:
     """A .npy file's array. WavCoch's [1, T] is one sequence."""
     try:
         with open(path, "rb") as file:
@@ -48,25 +50,57 @@ class Trailing(NamedTuple):
     def start(self, position: int) -> int:
         return max((position - self.window) // self.hop + 1, 0) * self.hop
 
+
+class Sequences:
+    """The rows of one call, which asks for each in turn and for the same layers. Short ones share a pass."""
+
+    def __init__(self, ops: Ops, w: auristream.AuriStream, rows: Sequence[Host]) -> None:
+        self.ops, self.w, self.rows = ops, w, rows
+        self.ready: dict[int, list[tuple[int, Array]]] = {}
+
     def passes(
-        self,
-        ops: Ops,
-        w: auristream.AuriStream,
-        ids: np.ndarray[Any, Any],
-        layers: Sequence[int],
-        norms: Sequence[Norm] | None = None,
+        self, row: int, trailing: Trailing, layers: Sequence[int], norms: Sequence[Norm] | None = None
     ) -> Iterator[Pass]:
         """`norms`, if given, has one for each layer of the model."""
+        ops, ids, new = self.ops, self.rows[row], 0
 
-        def states(start: int, new: int, stop: int) -> Iterator[tuple[int, Array]]:
-            tokens, pos = ops.asarray(ids[None, start:stop]), positions(ops, 1, stop - start)
-            for place, x in chosen(auristream.states(ops, w, tokens, pos), layers):
-                x = x[0, new - start :]
-                yield place, ops.norm(x, norms[layers[place]]) if norms else x
+        def states(tokens: Host, skip: int) -> Iterator[tuple[int, Array]]:  # [B,T] -> [B,T-skip,D] each
+            every = auristream.states(ops, self.w, ops.asarray(tokens), positions(ops, *tokens.shape))
+            for place, x in chosen(every, layers):
+                yield place, ops.norm(x[:, skip:], norms[layers[place]]) if norms else x[:, skip:]
 
-        new = 0
+        if row not in self.ready and len(group := self.group(row, trailing.window, len(layers))) > 1:
+            longest = max(map(len, group))  # no position sees the padding after it
+            with ops.active():
+                found = list(states(np.stack([np.pad(one, (0, longest - len(one))) for one in group]), 0))
+            for i, one in enumerate(group):
+                self.ready[row + i] = [(place, x[i, : len(one)]) for place, x in found]
+        if row in self.ready:
+            yield Pass(0, len(ids), iter(self.ready.pop(row)))
+            return
         while new < len(ids):
-            start = self.start(new)
-            stop = min(start + self.window, len(ids))
-            yield Pass(new, stop, states(start, new, stop))
+            start = trailing.start(new)
+            stop = min(start + trailing.window, len(ids))
+            yield Pass(new, stop, ((place, x[0]) for place, x in states(ids[None, start:stop], new - start)))
             new = stop
+
+    def group(self, first: int, window: int, layers: int) -> Sequence[Host]:
+        """The rows from `first` that fit one pass, and whose padding costs less than the passes saved."""
+        ops, stop, longest, total = self.ops, first, 0, 0
+        if first + 1 == len(self.rows):
+            return self.rows[first:]
+        kept = layers * len(self.w.norm.gain) * ops.dtype.itemsize  # bytes for each position
+        most = min(ops.prefill, ops.spare_memory() // 4 // kept)
+        overhead = ops.prefill if ops.on_gpu else 32  # a pass's fixed cost, in positions
+        while stop < len(self.rows) and 0 < (length := len(self.rows[stop])) <= window:
+            longest, total = max(longest, length), total + length
+            if (stop + 1 - first) * longest > min(most, total + (stop - first) * overhead):
+                break
+            stop += 1
+        return self.rows[first:stop]
+
+
+@dataclass
+class Row:
+    sequences: Sequences
+    number: int

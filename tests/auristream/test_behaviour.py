@@ -68,6 +68,21 @@ def test_unequal_batches_equal_their_rows(model):
         close(scores.surprisal, model.score(row, **cut).surprisal)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"layers": "all", "normalize": "learned"}, {"bins": 0.02, "window": 16}]
+)
+def test_short_rows_share_a_pass_and_equal_their_own(model, monkeypatch, options):
+    rows = [IDS[:9], IDS[3:17], IDS[9:10], IDS[:80], IDS[40:52], IDS[20:32], IDS[7:8], IDS[1:5]]
+    alone = [model.embed(row, **options) for row in rows]
+    shapes, states = [], auristream.states
+    monkeypatch.setattr(auristream, "states", lambda *given: shapes.append(given[2].shape) or states(*given))
+    for result, expected in zip(model.embed(rows, **options), alone, strict=True):
+        close(result, expected)
+    assert shapes[0] == (3, 14) and shapes[-1] == (4, 12)
+    for row, scores in zip(rows, model.score(rows), strict=True):
+        close(scores.entropy, model.score(row).entropy)
+
+
 def test_each_window_draws_afresh(model):
     tokens = model.generate([1], None, 200, temperature=1e6, seed=0, window=2, hop=1).tokens
     assert len(set(tokens)) > 50

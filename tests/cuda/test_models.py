@@ -113,6 +113,8 @@ def test_beams_and_samples_share_a_batch(tiny, encoded):
     [
         lambda model: model.embed(IDS, layers="all", window=32),
         lambda model: model.embed(IDS, bins=0.05),
+        lambda model: np.concatenate(model.embed([IDS, IDS[:7], IDS[9:]], normalize="learned")),
+        lambda model: np.concatenate(model.logits([IDS[:2], IDS[:30], IDS[5:6]])),
         lambda model: model.logits(IDS, heads="all", window=32),
         lambda model: model.attention_maps(IDS, "all"),
         lambda model: model.score(IDS).surprisal[1:],
