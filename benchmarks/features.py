@@ -77,6 +77,7 @@ def auristream_rows(args):
             None,
         )
     yield "score", "12,000 tokens", lambda: model.score(ids), None
+    yield "many", "120 x 100 tokens", lambda: model.score(ids.reshape(120, 100)), None
     yield "states", "12,000 tokens", lambda: model.embed(ids, "all", bins=2), None
 
 
