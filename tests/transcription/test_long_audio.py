@@ -4,9 +4,11 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from transcription.signals import SENTENCES, clip, hiss, join, words
+import soundfile
+from transcription.signals import CLIPS, SENTENCES, clip, hiss, join, words
 
 from refimpl import InputError
+from refimpl.audio import ahead, workers
 from refimpl.transcript import Progress, Segment, Transcript
 from refimpl.transcription.passes import Passes
 
@@ -100,3 +102,17 @@ def test_a_prompt_too_long_for_the_context_is_cut_and_stays_text(whisper_tiny):
 def test_a_few_samples_give_nothing(whisper_tiny, length):
     options = {"language": "en", "temperature": 0, "word_timestamps": True}
     assert whisper_tiny.transcribe(hiss(1)[:length], **options).segments == []
+
+
+def test_a_gpus_schedule_gives_the_same_transcripts(whisper_tiny, monkeypatch, tmp_path):
+    soundfile.write(silent := tmp_path / "silent.wav", np.zeros(48000), 16000)
+    paths = [CLIPS / "garden.ogg", silent, "missing.wav", CLIPS / "library.ogg", CLIPS / "window.ogg"]
+    started, start = [], workers.start
+    monkeypatch.setattr(workers, "start", lambda: started.append(1) or start())
+    monkeypatch.setattr(ahead, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(whisper_tiny, "idle", {})
+    monkeypatch.setattr(whisper_tiny.ops, "on_gpu", True)
+    monkeypatch.setattr(whisper_tiny.ops, "windows", 8)
+    results = whisper_tiny.transcribe_many(paths)
+    assert started and isinstance(results.pop(2), InputError)
+    assert [words(r.text) for r in results] == [words("garden"), [], words("library"), words("window")]
