@@ -88,11 +88,11 @@ class Loader:
             weight = ops.narrow(weight)
         return Linear(weight, bias, None, name)
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, exact: bool = False) -> Linear:
         kept = () if self.ops.on_gpu else self.kept
         stored = self.source.read(self.stored_name(f"{name}.weight"), (outputs, inputs), kept)
         weight = self.ops.asarray(stored)
-        return self.matrix(weight, self.vector(f"{name}.bias", outputs) if bias else None, name)
+        return self.matrix(weight, self.vector(f"{name}.bias", outputs) if bias else None, name, exact)
 
     def stacked(self, inputs: int, *parts: tuple[str, int, bool]) -> Linear:
         """Modules (name, outputs, has a bias) that share an input, as one matrix."""

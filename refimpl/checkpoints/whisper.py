@@ -64,7 +64,8 @@ def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> Decoder:
     hidden, act = size(config, "decoder_ffn_dim"), activation(config, "activation_function")
     layers = [f"{name}.layers.{i}" for i in range(size(config, "decoder_layers"))]
     vocabulary = size(config, "vocab_size")
-    tokens = load.linear(f"{name}.embed_tokens", vocabulary, width)
+    # Its rows are mostly one shared vector, so int8 would spend its steps on that and blur what differs.
+    tokens = load.linear(f"{name}.embed_tokens", vocabulary, width, exact=True)
     tied = config.get("tie_word_embeddings", True)
     return Decoder(
         tokens,
@@ -79,7 +80,7 @@ def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> Decoder:
             for layer in layers
         ),
         load.layer_norm(f"{name}.layer_norm", width),
-        tokens._replace(name="proj_out") if tied else load.linear("proj_out", vocabulary, width),
+        tokens._replace(name="proj_out") if tied else load.linear("proj_out", vocabulary, width, exact=True),
     )
 
 

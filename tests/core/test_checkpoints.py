@@ -84,6 +84,7 @@ def test_an_untied_head_is_used(folder, configure, model, encoded):
 def test_int8_halves_the_matrices_and_stays_close(folder, model, encoded):
     quantised = refimpl.load(folder, "numpy", "int8")
     assert quantised.weights.decoder.blocks[0].mlp.up.weight.dtype == np.int8
+    assert np.array_equal(quantised.weights.decoder.head.weight, model.weights.decoder.head.weight)
     got, expected = quantised.logits(IDS, encoded), model.logits(IDS, encoded)
     assert 0 < np.linalg.norm(got - expected) < 0.03 * np.linalg.norm(expected)
 
