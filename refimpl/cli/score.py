@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     with atomic(args.output) if args.output else nullcontext() as partial:
         scores = load_model(args, "score").score(args.tokens, **given(args))
         *row, index = np.indices(ids.shape)
-        columns = {"sequence": row[0]} if row else {}
+        columns: dict[str, Any] = {"sequence": row[0]} if row else {}
         columns |= {"index": index, "time": index / RATE, "token": ids}
         for name in ("surprisal", "entropy"):
             values = np.array([getattr(one, name) for one in scores] if row else getattr(scores, name))
