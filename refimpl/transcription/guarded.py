@@ -38,7 +38,7 @@ def settle_guarded(
     if history and not all(map(paced, drafted)):  # wrong times would hide what was skipped as already said
         fresh = yield from take.attempt(window, encoded, [], 0)
         other = draft(take, window, fresh)
-        if fresh.stands(options) and other[0] and all(map(paced, other[0])):
+        if not (fresh.unsure(options) or fresh.repeats(options)) and other[0] and all(map(paced, other[0])):
             attempt, (drafted, unfinished), history = fresh, other, []
     segments = yield from supported(take, window, encoded, attempt, drafted, history)
     if not segments and history and survey.voiced(*span):  # the model skips what it thinks it has said

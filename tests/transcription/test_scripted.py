@@ -12,6 +12,7 @@ from refimpl.api.options import whisper_options
 from refimpl.audio import Recording
 from refimpl.decoding import Request
 from refimpl.decoding.jobs import Hypothesis
+from refimpl.transcription.attempts import Attempt
 from refimpl.transcription.features import Window
 from refimpl.transcription.seek import follow
 from refimpl.transcription.take import Take, divide
@@ -103,6 +104,19 @@ def test_a_window_with_impossible_times_is_decoded_again_without_the_text_before
     segments, asked = play(whisper_tiny, np.tile(SPEECH[: 20 * 16000], 2), script)
     assert [len(request.prompt) > 3 for request in asked] == [False, True, False]
     assert [s.text for s in segments[1:]] == ([rushed, " Prompted."] if always else [" Calm."])
+
+
+def test_an_unsure_guess_at_silence_does_not_replace_hurried_text(whisper_tiny, monkeypatch):
+    rushed = " Nobody could say all these words in so short a time as one second."
+    monkeypatch.setattr(Attempt, "silent", Attempt.unsure)
+
+    def script(window, request):
+        if len(request.prompt) > 3:
+            return [0, rushed, 1, 1, " More.", window.size / 100]
+        return [0, " Thank you.", window.size / 100, -1.5 if window.seek else -0.2]
+
+    segments, _ = play(whisper_tiny, np.tile(SPEECH[: 20 * 16000], 2), script)
+    assert [segment.text for segment in segments[1:]] == [rushed, " More."]
 
 
 def test_times_past_the_end_are_brought_back_with_their_words(whisper_tiny):
