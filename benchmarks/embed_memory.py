@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from refimpl.api.load import load_random
 from refimpl.checkpoints.synthetic import PUBLISHED
+from refimpl.families import load_random
 
 
 def resident(field):

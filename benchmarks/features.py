@@ -19,10 +19,10 @@ import numpy as np
 
 import refimpl
 from refimpl import bench
-from refimpl.api.load import load_random
 from refimpl.audio import read
-from refimpl.chat.cache import PrefixCache
-from refimpl.decoding import Request
+from refimpl.engine import Request
+from refimpl.families import load_random
+from refimpl.voxtral.cache import PrefixCache
 
 RATE = 16000
 
@@ -91,7 +91,7 @@ def voxtral_rows(args):
             return Request(
                 tokens,
                 200,
-                None if cached else model.heard([np.array(tokens)], [audio], RATE)[0],
+                None if cached else model.encode_audio([np.array(tokens)], [audio], RATE)[0],
                 0.2,
                 cached=cached,
             )

@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import refimpl
-from refimpl.ops import log_softmax
+from refimpl.reference.ops import log_softmax
 
 
 def perplexity(model, windows):

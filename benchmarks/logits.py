@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import refimpl
 from refimpl.audio import read
-from refimpl.tokenizers.whisper import ENGLISH_ONLY, PUBLISHED
+from refimpl.whisper.tokenizer import ENGLISH_ONLY, PUBLISHED
 
 WHISPERS = [f"openai/whisper-{size}" for size in ("tiny", "tiny.en", "base", "small", "large-v3-turbo")]
 CLASSES = {

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import BackendError, CheckpointError, InputError, RefimplError
 
 if TYPE_CHECKING:
-    from .api.load import load
-    from .api.porting import compare, trace
     from .embedding.store import load_embeddings
+    from .families import load
+    from .porting.api import compare, trace
 
 __all__ = [
     "BackendError",
@@ -23,9 +23,9 @@ __all__ = [
 
 # Imported on first use, so that `refimpl --help` does not wait for numpy.
 _LAZY = {
-    "compare": ".api.porting",
-    "trace": ".api.porting",
-    "load": ".api.load",
+    "compare": ".porting.api",
+    "trace": ".porting.api",
+    "load": ".families",
     "load_embeddings": ".embedding.store",
 }
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import ops, sampling
 from .errors import BackendError, InputError
-from .sampling import Masks, Rows, Rules
-from .weights import KV, Activation, Array, ArrayModule, LayerNorm, Linear, Norm, RMSNorm
+from .reference import ops, sampling
+from .reference.sampling import Masks, Rows, Rules
+from .reference.weights import KV, Activation, Array, ArrayModule, LayerNorm, Linear, Norm, RMSNorm
 
 DTYPES = ("float64", "float32", "float16", "bfloat16", "int8")
 R = TypeVar("R")
@@ -64,11 +64,11 @@ class Ops:
     def rms_norm(self, x: Array, w: RMSNorm) -> Array:
         return self.narrow(ops.rms_norm(self.xp, self.widen(x), w))
 
-    def rope(self, x: Array, freqs: Array, pos: Array) -> Array:
-        return self.narrow(ops.rope(self.xp, self.widen(x), freqs, pos))
+    def rope(self, x: Array, inv_freq: Array, pos: Array) -> Array:
+        return self.narrow(ops.rope(self.xp, self.widen(x), inv_freq, pos))
 
-    def store(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
-        return ops.store(self.xp, cache, k, v, pos)
+    def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
+        return ops.update_kv_cache(self.xp, cache, k, v, pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
         return self.narrow(ops.attention(self.xp, self.widen(q), kv, pos))
@@ -104,20 +104,20 @@ class Ops:
         return self.linear(ops.unfold(self.xp, x, w.weight.shape[1] // x.shape[2], stride), w, act)
 
     def attend(
-        self, q: Array, k: Array, v: Array, pos: Array | None, freqs: Array | None, cache: KV | None
+        self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
         """Self-attention after its projection: rotate, remember, attend."""
-        if freqs is not None:
-            q, k = self.rope(q, freqs, pos), self.rope(k, freqs, pos)
-        return self.attention(q, KV(k, v) if cache is None else self.store(cache, k, v, pos), pos)
+        if inv_freq is not None:
+            q, k = self.rope(q, inv_freq, pos), self.rope(k, inv_freq, pos)
+        return self.attention(q, KV(k, v) if cache is None else self.update_kv_cache(cache, k, v, pos), pos)
 
     def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, runners: int = 0
+        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
     ) -> tuple[Array, Array] | None:
-        """Extend each row by one token. Also gives the `runners` likeliest tokens, if any are wanted."""
+        """Extend each row by one token. Also gives the `beam_candidates` likeliest tokens."""
         logprobs = sampling.constrain(self.xp, logits, rows, rules, masks)
         sampling.append(self.xp, rows, self.pick(logprobs, rows, rules), logprobs, masks)
-        return self.best(logprobs, runners) if runners else None
+        return self.best(logprobs, beam_candidates) if beam_candidates else None
 
     # Memory and scheduling.
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .decoding import Request
+from .engine import Request
 from .errors import InputError
-from .mel import RATE, WINDOW_SAMPLES
-from .sampling import Rules, Timestamps
-from .tokenizers.whisper import PUBLISHED
+from .reference.mel import RATE, WINDOW_SAMPLES
+from .reference.sampling import Rules, Timestamps
+from .whisper.tokenizer import PUBLISHED
 
 TOKENS = {"Whisper": 100, "Voxtral": 256, "AuriStream": 500}  # generated for each row by default
 AURISTREAM_PROMPT = 500
@@ -39,7 +39,7 @@ def whisper_work(vocabulary: int) -> tuple[list[int], Rules]:
     if (ids := PUBLISHED.get(vocabulary)) is None:
         raise InputError(f"bench needs one of Whisper's own vocabularies, not one of {vocabulary} tokens")
     return [ids.sot, ids.sot + 1, ids.transcribe], Rules(
-        banned=(ids.eot,), timestamps=Timestamps(ids.eot, ids.zero)
+        banned=(ids.eot,), timestamps=Timestamps(ids.eot, ids.timestamp_begin)
     )
 
 
@@ -54,7 +54,7 @@ def random_tokens(batch: int, length: int, vocabulary: int = 8192) -> np.ndarray
 def transcribe_noise(model: Any, clips: list[np.ndarray[Any, Any]], tokens: int) -> None:
     prompt, rules = whisper_work(model.net.vocabulary)
     requests = (
-        Request(prompt, tokens, encoded) for encoded in model.heard([prompt] * len(clips), clips, RATE)
+        Request(prompt, tokens, encoded) for encoded in model.encode_audio([prompt] * len(clips), clips, RATE)
     )
     model.run(requests, rules, len(clips))
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .backend import Ops
-from .ops import quantize
-from .sampling import Masks, Rows, Rules, Timestamps
-from .weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from .reference.ops import quantize
+from .reference.sampling import Masks, Rows, Rules, Timestamps
+from .reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
 
 
 class Draw:
@@ -90,14 +90,16 @@ def self_attention(
     ops: Ops, draw: Draw, queries: int, past: int | None, size: int, group: int = 1, rotate: bool = True
 ) -> list[Array]:
     qkv = draw.normal(2, queries, 2 * group + 4, size, spread=1.5)
-    freqs = ops.asarray(1e4 ** -np.linspace(0, 1, size // 2, dtype=np.float32)) if rotate else None
+    inv_freq = ops.asarray(1e4 ** -np.linspace(0, 1, size // 2, dtype=np.float32)) if rotate else None
     pos = draw.ints(np.arange(queries) + np.array([[past or 0], [(past or 0) // 3]]))
     cache = None if past is None else draw.cache(3, past + queries + 9, 2, size, [2, 0])
-    y = ops.attend(qkv[:, :, :-4], qkv[:, :, -4:-2], qkv[:, :, -2:], pos, freqs, cache)
+    y = ops.attend(qkv[:, :, :-4], qkv[:, :, -4:-2], qkv[:, :, -2:], pos, inv_freq, cache)
     return [y] if cache is None else [y, cache.k, cache.v]
 
 
-def next_token(ops: Ops, draw: Draw, rules: Rules, temperature: float = 0, runners: int = 0) -> list[Array]:
+def next_token(
+    ops: Ops, draw: Draw, rules: Rules, temperature: float = 0, beam_candidates: int = 0
+) -> list[Array]:
     batch, vocabulary, steps = 3, 1300, 7
     heat, score = (ops.asarray(np.array(values, np.float32)) for values in ([temperature] * 2 + [0], [0] * 3))
     last, pos, slot, source, made, done = (draw.ints([0] * batch) for _ in range(6))
@@ -109,7 +111,7 @@ def next_token(ops: Ops, draw: Draw, rules: Rules, temperature: float = 0, runne
     results: list[Array] = []
     for _ in range(steps):
         scores = ops.asarray(draw.rng.normal(0, 3, (batch, vocabulary)).astype(np.float32).astype(ops.wide))
-        results += ops.next_token(scores, rows, rules, masks, runners) or ()
+        results += ops.next_token(scores, rows, rules, masks, beam_candidates) or ()
     return [*results, last, pos, made, done, score, new * (ops.xp.arange(steps + 1) < made[:, None])]
 
 
@@ -154,7 +156,9 @@ CASES: dict[str, Callable[[Ops, Draw], list[Array]]] = {
     "decode, head 80": partial(self_attention, queries=1, past=300, size=80),
     "decode, head 128, grouped": partial(self_attention, queries=1, past=2100, size=128, group=4),
     "next token, greedy": partial(next_token, rules=Rules(tuple(range(0, 1300, 7)), (1, 2), (3,))),
-    "next token, timestamps, beams": partial(next_token, rules=WHISPER_RULES, temperature=0.8, runners=3),
+    "next token, timestamps, beams": partial(
+        next_token, rules=WHISPER_RULES, temperature=0.8, beam_candidates=3
+    ),
     "next token, top-k, top-p": partial(next_token, rules=Rules(top_k=20, top_p=0.6), temperature=1.5),
     "replay": replay,
 }

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from refimpl import sampling
 from refimpl.backend import Ops
-from refimpl.sampling import Masks, Rows, Rules
-from refimpl.weights import KV, Activation, Array, LayerNorm, Linear, RMSNorm
+from refimpl.reference import sampling
+from refimpl.reference.sampling import Masks, Rows, Rules
+from refimpl.reference.weights import KV, Activation, Array, LayerNorm, Linear, RMSNorm
 
 from . import attention, choice, elementwise, linear
 from .threads import pool
@@ -32,17 +32,17 @@ class CpuOps(Ops):
     def rms_norm(self, x: Array, w: RMSNorm) -> Array:
         return elementwise.norm(self.widen(x), w)
 
-    def store(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
-        return attention.store(cache, k, v, pos)
+    def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
+        return attention.update_kv_cache(cache, k, v, pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
         return attention.attention(self.widen(q), kv, pos)
 
     def attend(
-        self, q: Array, k: Array, v: Array, pos: Array | None, freqs: Array | None, cache: KV | None
+        self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
-        if freqs is not None:  # together, for one table of sines
-            both = self.rope(np.concatenate([q, k], axis=2), freqs, pos)
+        if inv_freq is not None:  # together, for one table of sines
+            both = self.rope(np.concatenate([q, k], axis=2), inv_freq, pos)
             q, k = both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
         return super().attend(q, k, v, pos, None, cache)
 
@@ -57,11 +57,11 @@ class CpuOps(Ops):
         return choice.best(logprobs, n)
 
     def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, runners: int = 0
+        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
     ) -> tuple[Array, Array] | None:
         logprobs = choice.constrain(logits, rows, rules, masks)
         sampling.append(np, rows, self.pick(logprobs, rows, rules), logprobs, masks)
-        return self.best(logprobs, runners) if runners else None
+        return self.best(logprobs, beam_candidates) if beam_candidates else None
 
     def narrow(self, x: Array) -> Array:
         """Activations are wide here, so this is how a checkpoint's 16-bit weights are widened."""

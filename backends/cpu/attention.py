@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl import ops
-from refimpl.weights import KV, Array
+from refimpl.reference import ops
+from refimpl.reference.weights import KV, Array
 
 from .linear import SMALL, has_small_kernels
 from .threads import pool, spans
@@ -108,14 +108,14 @@ def attention(q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,
     return out.reshape(batch, length, -1)
 
 
-def store(cache: KV, k: Array, v: Array, pos: Array) -> KV:
+def update_kv_cache(cache: KV, k: Array, v: Array, pos: Array) -> KV:
     """A window's keys go to fresh memory, and threads share the page faults."""
     if k.size < SHARED:
-        return ops.store(np, cache, k, v, pos)
+        return ops.update_kv_cache(np, cache, k, v, pos)
 
     def write(heads: slice) -> None:
         part = KV(cache.k[:, :, heads], cache.v[:, :, heads], cache.slot)
-        ops.store(np, part, k[:, :, heads], v[:, :, heads], pos)
+        ops.update_kv_cache(np, part, k[:, :, heads], v[:, :, heads], pos)
 
     pool.each(write, spans(k.shape[2], k.shape[2], pool.size))
     return cache

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from refimpl import sampling
-from refimpl.ops import softmax
-from refimpl.sampling import Masks, Rows, Rules, Timestamps
-from refimpl.weights import Array
+from refimpl.reference import sampling
+from refimpl.reference.ops import softmax
+from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
+from refimpl.reference.weights import Array
 
 
 def keep_times_in_order(logits: Array, rows: Rows, at: Timestamps) -> None:
@@ -13,8 +13,8 @@ def keep_times_in_order(logits: Array, rows: Rows, at: Timestamps) -> None:
     shift = at.eot - 1
     short = logits[:, shift:].copy()
     short[:, 0] = logits[:, : at.eot].max(axis=1)
-    moved = at._replace(eot=1, zero=at.zero - shift)
-    short = sampling.order_timestamps(np, short, rows.new - shift, rows.made, moved)
+    moved = at._replace(eot=1, timestamp_begin=at.timestamp_begin - shift)
+    short = sampling.order_timestamps(np, short, rows.new - shift, rows.num_generated, moved)
     short = sampling.prefer_timestamps(np, short, moved)
     logits[:, at.eot :] = short[:, 1:]
     logits[short[:, 0] == -np.inf, : at.eot] = -np.inf
@@ -24,7 +24,9 @@ def constrain(logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:  
     ids = np.flatnonzero(masks.banned | masks.banned_first)
     logits = logits.copy()
     if len(ids):
-        logits[:, ids] = sampling.suppress(np, logits[:, ids], rows.made, Masks(*(m[ids] for m in masks)))
+        logits[:, ids] = sampling.suppress(
+            np, logits[:, ids], rows.num_generated, Masks(*(m[ids] for m in masks))
+        )
     if rules.timestamps is not None:
         keep_times_in_order(logits, rows, rules.timestamps)
     for row in logits:  # log_softmax in place, while the row is in the cache
@@ -70,7 +72,7 @@ def draw(logits: Array, temperature: Array, noise: Array, rules: Rules) -> int: 
 def pick(logits: Array, rows: Rows, rules: Rules) -> Array:  # [B,V] -> [B]
     tokens = logits.argmax(axis=-1)  # no filter removes the likeliest token
     for i in np.flatnonzero(rows.temperature > 0):
-        noise = sampling.gumbel(np, rows.seed[i : i + 1], rows.made[i : i + 1], logits.shape[1])[0]
+        noise = sampling.gumbel(np, rows.seed[i : i + 1], rows.num_generated[i : i + 1], logits.shape[1])[0]
         tokens[i] = draw(logits[i], rows.temperature[i], noise, rules)
     return tokens
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refimpl import ops
-from refimpl.weights import Activation, Array, LayerNorm, Norm
+from refimpl.reference import ops
+from refimpl.reference.weights import Activation, Array, LayerNorm, Norm
 
 from .threads import pool, spans
 

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refimpl.weights import Activation, Array, Linear
+from refimpl.reference.weights import Activation, Array, Linear
 
 from .elementwise import PIECE, activate, widen
 from .threads import blas, pool, shares, spans
@@ -29,7 +29,7 @@ def has_small_kernels() -> bool:
     return bool(kinds & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
-def few_rows(x: Array, weight: Array, out: Array) -> None:  # [N,in], [out,in] -> [N,out]
+def gemv(x: Array, weight: Array, out: Array) -> None:  # [N,in], [out,in] -> [N,out]
     count, inputs = x.shape
     if count == 1:
         np.dot(weight, x[0], out=out[0])  # matmul would keep the GIL when the result is short
@@ -46,7 +46,7 @@ def few_rows(x: Array, weight: Array, out: Array) -> None:  # [N,in], [out,in] -
         out[:, whole:] = (weight[whole:] @ x.T).T
 
 
-def many_rows(x: Array, weight: Array, out: Array) -> None:
+def gemm(x: Array, weight: Array, out: Array) -> None:
     np.matmul(x, weight.T, out=out)
 
 
@@ -58,24 +58,24 @@ def blocks(weight: Array, most: int, dtype: DTypeLike) -> Iterator[tuple[slice, 
         yield slice(start, start + step), buffer[: len(weight) - start]
 
 
-def few_rows_of_pairs(x: Array, pairs: Array, out: Array) -> None:
+def gemv_of_pairs(x: Array, pairs: Array, out: Array) -> None:
     """A word holds two bfloat16 weights: a shift makes one a float32, and a mask the other.
 
     That is half the passes of widening them in order, and those are most of a large model's step.
     """
     even, odd, second = x[:, 0::2].copy(), x[:, 1::2].copy(), np.empty_like(out)
     for part, bits in blocks(pairs, CACHED, np.uint32):
-        few_rows(even, np.left_shift(pairs[part], 16, out=bits).view(np.float32), out[:, part])
-        few_rows(odd, np.bitwise_and(pairs[part], 0xFFFF0000, out=bits).view(np.float32), second[:, part])
+        gemv(even, np.left_shift(pairs[part], 16, out=bits).view(np.float32), out[:, part])
+        gemv(odd, np.bitwise_and(pairs[part], 0xFFFF0000, out=bits).view(np.float32), second[:, part])
     out += second
 
 
 def multiply(x: Array, weight: Array, out: Array) -> None:
-    product, most = (few_rows, CACHED) if len(x) <= FEW else (many_rows, TILE)
+    product, most = (gemv, CACHED) if len(x) <= FEW else (gemm, TILE)
     if weight.dtype == x.dtype:
         product(x, weight, out)
     elif len(x) <= FEW and x.dtype == np.float32 and is_in_pairs(weight):
-        few_rows_of_pairs(x, weight.view(np.uint32), out)
+        gemv_of_pairs(x, weight.view(np.uint32), out)
     else:
         for part, buffer in blocks(weight, most, x.dtype):
             product(x, widen(weight[part], buffer), out[:, part])

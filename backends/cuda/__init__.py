@@ -6,14 +6,14 @@ from refimpl.backend import Ops
 from refimpl.errors import BackendError
 from refimpl.registry import NoGpuError
 
-from .device import Card, driver
+from .device import CudaDevice, driver
 from .fused import CudaOps
 from .plain import CupyOps
 
 OLDEST = 75  # the T4
 
 
-def open_card(index: int | None) -> Card:
+def open_device(index: int | None) -> CudaDevice:
     """The driver is asked first, so that a machine without a GPU never waits for CuPy's import."""
     count, version = ctypes.c_int(), ctypes.c_int()
     try:
@@ -33,7 +33,7 @@ def open_card(index: int | None) -> Card:
     if (major := min(version.value // 1000, 13)) < 12:
         raise BackendError("the NVIDIA driver is too old; install version 525 or later")
     try:
-        card = Card(index or 0)
+        card = CudaDevice(index or 0)
         if card.arch >= OLDEST:
             card.check()
     except (ImportError, RuntimeError, OSError) as error:
@@ -48,13 +48,13 @@ def open_card(index: int | None) -> Card:
 
 
 def open_cupy(dtype: str | None, half: str, card: int | None) -> Ops:
-    return CupyOps(open_card(card), dtype)
+    return CupyOps(open_device(card), dtype)
 
 
 def open_cuda(dtype: str | None, half: str, card: int | None) -> Ops:
     if dtype in ("float32", "float64"):  # the kernels are 16-bit
         return open_cupy(dtype, half, card)
-    device = open_card(card)
+    device = open_device(card)
     if device.arch < 80:
         if dtype == "bfloat16":
             raise BackendError(f"the {device.label} has no bfloat16; use dtype float16")

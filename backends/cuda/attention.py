@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from refimpl.weights import KV, Array
+from refimpl.reference.weights import KV, Array
 
 from .device import Device, Grid
 from .launching import KernelOps, ceil_div
@@ -28,17 +28,17 @@ class AttentionOps(KernelOps):
             for x in arrays
         )
 
-    def rope(self, x: Array, freqs: Array, pos: Array) -> Array:
+    def rope(self, x: Array, inv_freq: Array, pos: Array) -> Array:
         if not self.by_heads(x):
-            return self.reference.rope(x, freqs, pos)
+            return self.reference.rope(x, inv_freq, pos)
         y = self.xp.empty(x.shape, self.dtype)
-        self.rope_store(x.shape, freqs, pos, False, q=x, q_out=y, q_heads=x.shape[2])
+        self.rope_and_cache(x.shape, inv_freq, pos, False, q=x, q_out=y, q_heads=x.shape[2])
         return y
 
-    def store(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
+    def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
         if not self.by_heads(k, v, cache.k, cache.v):
-            return self.reference.store(cache, k, v, pos)
-        self.rope_store(k.shape, None, pos, True, **self.destination(cache, k, v))
+            return self.reference.update_kv_cache(cache, k, v, pos)
+        self.rope_and_cache(k.shape, None, pos, True, **self.destination(cache, k, v))
         return cache
 
     def destination(self, cache: KV, k: Array, v: Array) -> dict[str, Any]:
@@ -53,33 +53,33 @@ class AttentionOps(KernelOps):
             "slot": slot,
         }
 
-    def rope_store(
-        self, shape: tuple[int, ...], freqs: Array | None, pos: Array, scatter: bool, **tensors: Any
+    def rope_and_cache(
+        self, shape: tuple[int, ...], inv_freq: Array | None, pos: Array, scatter: bool, **tensors: Any
     ) -> None:
-        launch = self.kernel("rope_store", SIZE=shape[3], ROTATE=freqs is not None, SCATTER=scatter)
+        launch = self.kernel("rope_and_cache", SIZE=shape[3], ROTATE=inv_freq is not None, SCATTER=scatter)
         launch(
             (shape[1], shape[0], 1),
             128,
-            freqs=self.tidy(freqs, self.wide),
+            inv_freq=self.tidy(inv_freq, self.wide),
             pos=self.tidy(pos, "int32"),
             **tensors,
         )
 
     def attend(
-        self, q: Array, k: Array, v: Array, pos: Array | None, freqs: Array | None, cache: KV | None
+        self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
-        if (freqs is None and cache is None) or not self.by_heads(q, k, v, *(cache or ())[:2]):
-            return super().attend(q, k, v, pos, freqs, cache)
+        if (inv_freq is None and cache is None) or not self.by_heads(q, k, v, *(cache or ())[:2]):
+            return super().attend(q, k, v, pos, inv_freq, cache)
         if cache is not None and q.shape[1] == 1:
-            return self.split_keys(q, cache, pos, self.tidy(freqs, self.wide), k, v)
+            return self.flash_decode(q, cache, pos, self.tidy(inv_freq, self.wide), k, v)
         if cache is None:
             kv = KV(self.xp.empty(k.shape, self.dtype), v)
             tensors = {"k": k, "k_out": kv.k, "k_heads": k.shape[2]}
         else:
             kv, tensors = cache, self.destination(cache, k, v)
-        if freqs is not None:
+        if inv_freq is not None:
             tensors |= {"q": q, "q_out": (q := self.xp.empty(q.shape, self.dtype)), "q_heads": q.shape[2]}
-        self.rope_store(q.shape, freqs, pos, cache is not None, **tensors)
+        self.rope_and_cache(q.shape, inv_freq, pos, cache is not None, **tensors)
         return self.attention(q, kv, pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
@@ -87,12 +87,12 @@ class AttentionOps(KernelOps):
             return self.reference.attention(q, kv, pos)
         batch, queries, heads, size = q.shape
         if queries <= FEW_QUERIES:
-            return self.split_keys(q, kv, pos)
+            return self.flash_decode(q, kv, pos)
         hopper, tiles, warps, blocks = self.flash_shape(batch * heads, queries, size)
         at_once = 16 * tiles * warps
         launch = self.kernel(
-            "flash", SIZE=size, CAUSAL=pos is not None, WGMMA=hopper, TILES=tiles, WARPS=warps, BLOCKS=blocks,
-            SHARED=2 * size * (4 * 64 + hopper * at_once),
+            "flash_attention", SIZE=size, CAUSAL=pos is not None, WGMMA=hopper, TILES=tiles, WARPS=warps,
+            BLOCKS=blocks, SHARED=2 * size * (4 * 64 + hopper * at_once),
         )  # fmt: skip
         return self.attended(launch, (heads, ceil_div(queries, at_once), batch), warps, q, kv, pos)
 
@@ -111,12 +111,12 @@ class AttentionOps(KernelOps):
             group = 1
         return group, warps, min(sweeps, ceil_div(16 // warps * processors * group, heads))
 
-    def split_keys(
+    def flash_decode(
         self,
         q: Array,
         kv: KV,
         pos: Array | None,
-        freqs: Array | None = None,
+        inv_freq: Array | None = None,
         k: Array = None,
         v: Array = None,
     ) -> Array:
@@ -124,12 +124,17 @@ class AttentionOps(KernelOps):
         everyone = batch * queries * heads
         group, warps, splits = self.split_shape(everyone, heads // kv.k.shape[2], kv.k.shape[1], size)
         launch = self.kernel(
-            "split_keys", SIZE=size, FRESH=k is not None, ROTATE=freqs is not None, GROUP=group, WARPS=warps
+            "flash_decode",
+            SIZE=size,
+            FRESH=k is not None,
+            ROTATE=inv_freq is not None,
+            GROUP=group,
+            WARPS=warps,
         )
         partials = self.xp.empty(everyone * splits * (size + 2), self.wide) if splits > 1 else None
         return self.attended(
             launch, (splits, heads // group, batch * queries), warps, q, kv, pos,
-            new_k=k, new_v=v, freqs=freqs, partials=partials, arrivals=self.arrivals,
+            new_k=k, new_v=v, inv_freq=inv_freq, partials=partials, arrivals=self.arrivals,
         )  # fmt: skip
 
     def attended(

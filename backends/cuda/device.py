@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from refimpl.errors import BackendError
-from refimpl.weights import Array, ArrayModule
+from refimpl.reference.weights import Array, ArrayModule
 
 from . import blas
 from .source import options, program
@@ -50,7 +50,7 @@ def driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-class Card:
+class CudaDevice:
     """One GPU, with a stream of its own."""
 
     pointer: Callable[[Array], int] = attrgetter("data.ptr")

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from refimpl.sampling import Masks, Rows, Rules, Timestamps
-from refimpl.weights import Array
+from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
+from refimpl.reference.weights import Array
 
 from .attention import AttentionOps
 from .device import Device
@@ -27,10 +27,10 @@ class CudaOps(MatrixOps, AttentionOps):
         self.passes: dict[Any, Any] = {}
 
     def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, runners: int = 0
+        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
     ) -> tuple[Array, Array] | None:
         batch, vocabulary = logits.shape
-        ids, logprobs = (self.xp.empty((batch, runners), kind) for kind in ("int32", "float32"))
+        ids, logprobs = (self.xp.empty((batch, beam_candidates), kind) for kind in ("int32", "float32"))
         arguments = rows._asdict() | masks._asdict() | (rules.timestamps or Timestamps(0, 0))._asdict()
         del arguments["slot"], arguments["source"], arguments["new"]
         per_row, per_token = (stride // 4 for stride in rows.new.strides)
@@ -38,9 +38,9 @@ class CudaOps(MatrixOps, AttentionOps):
             (batch, 1, 1), 1024, logits=self.tidy(logits, self.wide), vocabulary=vocabulary, **arguments,
             tokens=rows.new, per_row=per_row, per_token=per_token,
             top_k=rules.top_k, top_p=1 if rules.top_p is None else rules.top_p,
-            runners=runners, runner_ids=ids, runner_logprobs=logprobs,
+            beam_candidates=beam_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
         )  # fmt: skip
-        return (ids, logprobs) if runners else None
+        return (ids, logprobs) if beam_candidates else None
 
     def bucket(self, rows: int) -> int:
         return 1 << (rows - 1).bit_length() if rows <= 8 else ceil_div(rows, 8) * 8

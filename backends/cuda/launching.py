@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refimpl.backend import as_dtype
-from refimpl.weights import Array
+from refimpl.reference.weights import Array
 
 from .device import Device
 from .plain import CupyOps

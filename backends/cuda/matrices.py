@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from refimpl.weights import Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from refimpl.reference.weights import Activation, Array, LayerNorm, Linear, Norm, RMSNorm
 
 from .launching import KernelOps, ceil_div
 
 ACTS = {None: 0, "gelu": 1, "relu": 2, "silu": 3, "swiglu": 4}  # as in common.cuh
 NORMS = {type(None): 0, LayerNorm: 1, RMSNorm: 2}
-FEW_ROWS = 32  # more go to cuBLAS
-FEW_ROWS_INT8 = 128  # which needs the matrix widened first
+GEMV_ROWS = 32  # more go to cuBLAS
+GEMV_ROWS_INT8 = 128  # which needs the matrix widened first
 WIDEST_NORM = 8192
 
 
@@ -62,11 +62,11 @@ class MatrixOps(KernelOps):
         (height, inputs), int8 = w.weight.shape, w.scale is not None
         rows, outputs = x.size // inputs, height // 2 if act == "swiglu" else height
         x, residual = self.tidy(x), self.tidy(residual)
-        if rows <= (FEW_ROWS_INT8 if int8 else FEW_ROWS) and inputs % (64 if int8 else 32) == 0:
+        if rows <= (GEMV_ROWS_INT8 if int8 else GEMV_ROWS) and inputs % (64 if int8 else 32) == 0:
             if norm is not None and inputs > 5120:  # its gains would not fit in shared memory
                 x, norm = self.norm(x, norm), None
             y = self.xp.empty((*x.shape[:-1], outputs), dtype)
-            self.few_rows(x, norm, w, act, residual, y)
+            self.gemv(x, norm, w, act, residual, y)
             return y
         if norm is not None:
             x = self.norm(x, norm)
@@ -87,21 +87,21 @@ class MatrixOps(KernelOps):
         launch((ceil_div(out.size, 4096), 1, 1), 256, x=y, y=out, size=out.size, width=outputs)
         return out
 
-    def few_rows_warps(self, blocks: int, row_bytes: int, tiles: int) -> int:
+    def gemv_warps(self, blocks: int, row_bytes: int, tiles: int) -> int:
         """Small blocks waste least on starting and ending, but a small matrix needs more loads in flight."""
         if blocks > 1.6 * self.device.processors:
             return 4
         return 16 if blocks < self.device.processors and row_bytes >= 4096 and tiles == 1 else 8
 
-    def few_rows(
+    def gemv(
         self, x: Array, norm: Norm | None, w: Linear, act: Activation | None, residual: Array | None, y: Array
     ) -> None:
         inputs, outputs = x.shape[-1], y.shape[-1]
         rows = x.size // inputs
         tiles, blocks = min(ceil_div(rows, 8), 4), ceil_div(outputs, 8 if act == "swiglu" else 16)
-        warps = self.few_rows_warps(blocks, inputs * w.weight.itemsize, tiles)
+        warps = self.gemv_warps(blocks, inputs * w.weight.itemsize, tiles)
         launch = self.kernel(
-            "few_rows", K=inputs, INT8=w.scale is not None, NORM=NORMS[type(norm)], ACT=ACTS[act],
+            "gemv", K=inputs, INT8=w.scale is not None, NORM=NORMS[type(norm)], ACT=ACTS[act],
             WIDE=y.itemsize == 4, TILES=tiles, WARPS=warps,
         )  # fmt: skip
         launch(

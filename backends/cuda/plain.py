@@ -9,7 +9,7 @@ import numpy as np
 
 from refimpl.backend import Ops, as_dtype
 from refimpl.errors import BackendError
-from refimpl.weights import Array
+from refimpl.reference.weights import Array
 
 from .device import Device
 

@@ -63,7 +63,7 @@ def rate(generate):
 
 
 def decode_refimpl(name):
-    from refimpl.api.load import PUBLISHED, load, load_random
+    from refimpl.families import PUBLISHED, load, load_random
 
     model = (load_random if name in PUBLISHED else load)(name, "cpu")
     return rate(lambda count: model.generate(PROMPT, max_new_tokens=count, stop_tokens=()).tokens)

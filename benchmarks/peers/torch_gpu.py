@@ -79,7 +79,7 @@ def whisper_runs(model, config, batch, tokens):
     mel, clips = mel_maker(config["num_mel_bins"], torch.float16), bench.noise(batch)
     prompt, rules = bench.whisper_work(config["vocab_size"])
     ids = transformers.GenerationConfig(eos_token_id=rules.timestamps.eot)
-    ids.no_timestamps_token_id, ids.max_initial_timestamp_index = rules.timestamps.zero - 1, 50
+    ids.no_timestamps_token_id, ids.max_initial_timestamp_index = rules.timestamps.timestamp_begin - 1, 50
     processors = [
         transformers.SuppressTokensLogitsProcessor(list(rules.banned), device=DEVICE),
         transformers.WhisperTimeStampLogitsProcessor(ids, len(prompt)),

@@ -47,7 +47,11 @@ MUTANTS = {  # the file in refimpl/, the right text, and the wrong
     "RoPE sign": ("ops.py", "xp.sin(angle)", "-xp.sin(angle)"),
     "RoPE base": ("checkpoints/voxtral.py", 'positive(text, "rope_theta")', "1e4"),
     "RoPE offset": ("ops.py", "pos.astype(x.dtype)", "(pos + 1).astype(x.dtype)"),
-    "RoPE offset of queries": ("backend.py", "self.rope(q, freqs, pos)", "self.rope(q, freqs, pos + 1)"),
+    "RoPE offset of queries": (
+        "backend.py",
+        "self.rope(q, inv_freq, pos)",
+        "self.rope(q, inv_freq, pos + 1)",
+    ),
     "missing causal mask": ("ops.py", "if pos is None:", "if True:"),
     "wrong key-head grouping": ("ops.py", "xp.repeat(x, group, axis=1)", "xp.tile(x, (1, group, 1, 1))"),
     "swapped gate and up": ("ops.py", "gate, up = xp.split", "up, gate = xp.split"),

@@ -118,13 +118,13 @@ def rotation(pairs=False, sign=1, base=None, offset=0):
 
     def plant(port, site):
         llama, calls = port.family == "voxtral", []
-        freqs = port["model.language_model.rotary_emb" if llama else f"{site}.rotary"].inv_freq.float()
-        freqs = freqs if base is None else base ** -(torch.arange(len(freqs)) / len(freqs))
-        order = torch.arange(2 * len(freqs))
+        inv_freq = port["model.language_model.rotary_emb" if llama else f"{site}.rotary"].inv_freq.float()
+        inv_freq = inv_freq if base is None else base ** -(torch.arange(len(inv_freq)) / len(inv_freq))
+        order = torch.arange(2 * len(inv_freq))
         order = order.view(-1, 2).T.flatten() if pairs else order
 
         def turn(right, x, shift):
-            angle = sign * (torch.arange(len(port.tokens)) + shift)[:, None] * freqs
+            angle = sign * (torch.arange(len(port.tokens)) + shift)[:, None] * inv_freq
             angle = angle.repeat(1, 2)[None] if llama else angle[None, :, None]
             x, tables = x[..., order], (angle.cos().to(x.dtype), angle.sin().to(x.dtype))
             return (right(x, x, *tables)[0] if llama else right(x, *tables))[..., order.argsort()]

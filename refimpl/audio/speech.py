@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ..backend import Ops
-from ..mel import WINDOW_FRAMES
-from ..weights import Array
+from ..reference.mel import WINDOW_FRAMES
+from ..reference.weights import Array
 from .pauses import Curve, cuts, quietest, smooth
 
 Span: TypeAlias = tuple[int, int]  # first and last-plus-one frame, 100 to the second

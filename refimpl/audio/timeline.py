@@ -35,7 +35,7 @@ class StampClock:
     def __init__(self, timeline: Timeline, container: Any, kind: str, end: float | None) -> None:
         self.start = (container.start_time or 0) / av.time_base
         self.timeline, self.end, self.failed = timeline, end, False
-        self.zero = timeline.now - self.start  # where timestamp 0 lies on the timeline
+        self.timestamp_begin = timeline.now - self.start  # where timestamp 0 lies on the timeline
         self.exact = kind == "flac"
         self.longest = 60 if kind in ("mpegts", "mpeg") else MOST_SILENCE  # broadcast clocks may jump
         self.started = False
@@ -47,16 +47,16 @@ class StampClock:
     def gap_before(self, packet: Any, frames: list[Any]) -> float:
         timeline, time = self.timeline, frames[0].time
         if not self.started and 0 < self.lost_bytes < 2 * ((packet.pos or 0) + packet.size):
-            self.zero, self.failed = self.zero + self.start, True
+            self.timestamp_begin, self.failed = self.timestamp_begin + self.start, True
             # FLAC's parser joins the frames before the damage to the one after it, and stamps all as that.
             time = time and time - sum(frame.samples / frame.sample_rate for frame in frames[:-1])
-        gap = 0.0 if time is None else self.zero + time - timeline.now
+        gap = 0.0 if time is None else self.timestamp_begin + time - timeline.now
         damaged, started = self.failed or self.exact, self.started
         self.failed, self.started = False, True
         if -1 < gap < (0.005 if damaged else JITTER):
             return 0.0
         if not 0 < gap <= min(self.longest, timeline.spare):  # a new clock, as where streams were joined
-            self.zero -= gap
+            self.timestamp_begin -= gap
             if gap > 0 and started:
                 timeline.lose(0)
             return 0.0
@@ -66,7 +66,7 @@ class StampClock:
         return gap
 
     def missing(self) -> float:
-        return self.zero + self.end - self.timeline.now if self.end else 0.0
+        return self.timestamp_begin + self.end - self.timeline.now if self.end else 0.0
 
 
 class ByteClock:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..backend import as_dtype
 from ..errors import CheckpointError
-from ..weights import Array
+from ..reference.weights import Array
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

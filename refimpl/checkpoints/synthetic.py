@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Ops, as_dtype
-from ..weights import Array
+from ..reference.weights import Array
 
 
 def whisper(width: int, layers: int, decoder_layers: int | None = None, v3: bool = False) -> dict[str, Any]:

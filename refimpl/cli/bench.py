@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..api.checks import whole
-    from ..api.load import load_random
     from ..bench import measure
+    from ..checks import whole
+    from ..families import load_random
 
     if (args.model is None) == (args.random is None):
         raise InputError("give either --model or --random")

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..api.checks import number, whole
+    from ..checks import number, whole
 
     # All that can be refused is refused before gigabytes are loaded.
     if args.system is not None and args.audio:
@@ -74,8 +74,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def clip(path: str) -> dict[str, Any]:
-    from ..api.voxtral import TRAINED_CONTEXT
     from ..audio import SAMPLE_RATE, Recording
+    from ..voxtral.model import TRAINED_CONTEXT
 
     with Recording(path) as recording:
         minutes, most = len(recording) / SAMPLE_RATE / 60, TRAINED_CONTEXT // 375 / 2

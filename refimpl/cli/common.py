@@ -38,7 +38,7 @@ def add_backend_arguments(group: argparse._ActionsContainer) -> None:
 
 def load_model(args: argparse.Namespace, needs: str | None = None) -> Any:
     """`needs` is the method that the subcommand will call."""
-    from ..api.load import load
+    from ..families import load
 
     model = load(args.model, args.backend, args.dtype, cache_dir=args.model_dir)
     if needs and not hasattr(model, needs):

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..api.porting import compare
+    from ..porting.api import compare
     from ..porting.report import canvas
 
     if args.plot:

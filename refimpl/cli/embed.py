@@ -67,9 +67,9 @@ def outputs(args: argparse.Namespace, inputs: Sequence[Any], several: bool) -> l
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..api.progress import counting
     from ..archive import gather
     from ..embedding.intervals import read_intervals
+    from ..progress import counting
 
     options = given(args, "layers", "normalize", "overlap", "pool", "bins")
     failures = []

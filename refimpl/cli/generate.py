@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from ..embedding.tokens import read_tokens
+    from ..auristream.tokens import read_tokens
 
     check_output(args.output, (".npy",), args.tokens)
     check_output(args.logits, (".npy",), args.tokens, args.output)

@@ -36,7 +36,7 @@ def write_table(file: IO[str], columns: dict[str, Any], delimiter: str) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from ..embedding.tokens import RATE, read_tokens
+    from ..auristream.tokens import RATE, read_tokens
 
     check_output(args.output, (".tsv", ".csv", ".npz"), args.tokens)
     ids = read_tokens(args.tokens)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def tokens_from(words: list[str]) -> Any:
-    from ..embedding.tokens import read_tokens
+    from ..auristream.tokens import read_tokens
 
     text = " ".join(words)
     if re.fullmatch(r"\[?[\s,]*(-?\d+\b[\s,]*)*\]?", text):
@@ -53,7 +53,7 @@ def tokens_from(words: list[str]) -> Any:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..api.porting import trace
+    from ..porting.api import trace
 
     audio, output = args.recording or args.audio, Path(args.output)
     if output.resolve() in [Path(name).resolve() for name in (audio, *(args.tokens or ())[:1]) if name]:

@@ -11,19 +11,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..api.checks import number, whole
-from ..api.options import whisper_options
-from ..api.progress import with_progress
 from ..archive import STDIN, Input, claim, gather
 from ..archive.outputs import check_writable
 from ..audio.ahead import head_start
 from ..audio.decoder import fault_in
+from ..checks import number, whole
 from ..errors import InputError, RefimplError
 from ..formats import FORMATS
 from ..formats.cues import Layout
 from ..formats.writers import WRITERS, clock, spoken
+from ..progress import with_progress
 from ..registry import open_backend
 from ..transcript import Event, Progress, Segment, Transcript
+from ..whisper.checks import whisper_options
 from . import describe, note
 from .common import check_output, load_model
 from .transcribe import VOXTRAL

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import mel
 from ..audio import Recording
 from ..backend import Ops
 from ..errors import InputError
-from ..models import voxtral, whisper
+from ..reference import mel, voxtral, whisper
+from ..reference.weights import Array
 from ..transcription.features import centred
-from ..weights import Array
 from .stream import Pass, Stream, chosen
 
 MARGIN = mel.FRAME // 2  # samples that a window's mel needs on each side

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import Ops
 from ..errors import BackendError, InputError
-from ..weights import Array
+from ..reference.weights import Array
 from .intervals import Intervals
 from .stream import Pass, Stream
 

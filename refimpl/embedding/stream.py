@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..backend import Ops
-from ..weights import Array
+from ..reference.weights import Array
 
 
 class Pass(NamedTuple):

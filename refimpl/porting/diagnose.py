@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..weights import Array
+from ..reference.weights import Array
 from .dump import is_mel
 from .measure import MARGIN, Finding, Follower, Measurement, distance
 from .mistakes import FP16_MAX, Mistake

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import as_dtype
 from ..errors import InputError
-from ..weights import Array
+from ..reference.weights import Array
 from .dump import FORMAT, KINDS, VERSION, as_upstream, is_mel, key
 from .stages import Stage
 from .steps import Tracer

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import mel
 from ..errors import InputError
-from ..models import auristream, voxtral, whisper
-from ..models.layers import block, positions
-from ..weights import Array, Linear, Norm
+from ..reference import auristream, mel, voxtral, whisper
+from ..reference.layers import block, positions
+from ..reference.weights import Array, Linear, Norm
 from .steps import Tracer, parent
 
 Rows = Callable[[Linear], int | None]  # how many positions of a head's logits are wanted; None for the usual
@@ -89,7 +88,7 @@ def decoder_stages(
     def advance(layer: Any, ops: Tracer, x: Array, encoded: Array | None = None) -> Array:
         if encoded is None:
             return block(ops, layer, x, everywhere(ops, x))
-        memory = next(whisper.remember(ops, w._replace(blocks=(layer,)), encoded))
+        memory = next(whisper.cross_kv(ops, w._replace(blocks=(layer,)), encoded))
         return whisper.decoder_block(ops, layer, x, everywhere(ops, x), None, memory)
 
     def predict(head: Linear, kept: slice, ops: Tracer, x: Array) -> Array:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import ops as reference
 from ..backend import Ops, as_dtype
-from ..weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from ..reference import ops as reference
+from ..reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
 
 Step = Callable[..., Any]  # (tracer, *inputs) -> output
 
@@ -87,14 +87,14 @@ class Tracer(Ops):
         return self.step(w.name, normalise, x, w)
 
     def attend(
-        self, q: Array, k: Array, v: Array, pos: Array | None, freqs: Array | None, cache: KV | None
+        self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
         assert cache is None, "a trace is one pass over all the tokens"
-        if freqs is not None:
+        if inv_freq is not None:
             site = f"{self.scope}.rope"
             q, k = self.see(f"{self.scope}.q", q), self.see(f"{self.scope}.k", k)
-            q = self.step(f"{self.scope}.q_rot", rotate, q, freqs, pos, "q", site=site)
-            k = self.step(f"{self.scope}.k_rot", rotate, k, freqs, pos, "k", site=site)
+            q = self.step(f"{self.scope}.q_rot", rotate, q, inv_freq, pos, "q", site=site)
+            k = self.step(f"{self.scope}.k_rot", rotate, k, inv_freq, pos, "k", site=site)
         return self.attention(q, KV(k, v), pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
@@ -151,8 +151,8 @@ def normalise(ops: Tracer, x: Array, w: Norm) -> Array:
     )
 
 
-def rotate(ops: Tracer, x: Array, freqs: Array, pos: Array, which: str) -> Array:
-    return ops.narrow(reference.rope(np, x, freqs, pos))
+def rotate(ops: Tracer, x: Array, inv_freq: Array, pos: Array, which: str) -> Array:
+    return ops.narrow(reference.rope(np, x, inv_freq, pos))
 
 
 def attend(ops: Tracer, q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,T,H*d]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backend import as_dtype
 from ..errors import InputError
-from ..weights import Array, Linear
+from ..reference.weights import Array, Linear
 from .diagnose import Cause, Search
 from .dump import Dump, is_mel, key
 from .measure import MARGIN, Finding, Measurement, Port, Reading, fits_in, rounding

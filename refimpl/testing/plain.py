@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import mel
 from ..backend import Ops
-from ..decoding.state import FIELDS, unpack
-from ..sampling import Masks, Rules
-from ..weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from ..engine.state import FIELDS, unpack
+from ..reference import mel
+from ..reference.sampling import Masks, Rules
+from ..reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
 
 
 def on_backend(method: Callable[..., Array]) -> Callable[..., Array]:
@@ -161,11 +161,11 @@ class Plain:
             y = ops.attend(q, k, v, self.exact(pos), self.exact(freqs), cache)
             return np.concatenate([ops.to_numpy(ops.widen(x)).ravel() for x in (y, cache.k, cache.v)])
 
-    def next_token(self, logits: Array, state: Array, rules: Rules, runners: int) -> list[Array]:
-        """The rows' next state, then the runners' ids and log-probabilities if any are wanted."""
+    def next_token(self, logits: Array, state: Array, rules: Rules, beam_candidates: int) -> list[Array]:
+        """The rows' next state, then the beam_candidates' ids and log-probabilities if any are wanted."""
         ops, ids = self.ops, np.arange(logits.shape[1])
         with ops.active():
             masks = Masks(*(ops.asarray(np.isin(ids, getattr(rules, name))) for name in Masks._fields))
             state = self.exact(state.copy())
-            likeliest = ops.next_token(self.exact(logits), unpack(state), rules, masks, runners)
+            likeliest = ops.next_token(self.exact(logits), unpack(state), rules, masks, beam_candidates)
             return [ops.to_numpy(x) for x in (state, *(likeliest or ()))]

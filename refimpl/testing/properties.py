@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import signal, special
 
-from .. import ops, sampling
 from ..backend import Ops
-from ..decoding.state import unpack
-from ..weights import Array
+from ..engine.state import unpack
+from ..reference import ops, sampling
+from ..reference.weights import Array
 from .plain import Plain
 from .strategies import Case
 from .tolerance import assert_close, is_float, tolerance
@@ -131,16 +131,18 @@ def draws_at_the_right_frequencies(f: Subject, case: Case) -> None:
 
 
 def chooses_as_the_reference(f: Subject, case: Case) -> None:
-    (state, *runners), (wanted_state, *wanted_runners) = f(case), EXACT.next_token(*exactly(case))
+    (state, *beam_candidates), (wanted_state, *wanted_runners) = f(case), EXACT.next_token(*exactly(case))
     got, wanted = unpack(state)._asdict(), unpack(wanted_state)._asdict()
     allowed = tolerance(lambda x: ops.log_softmax(np, x), [case["logits"]], "float32")
     assert_close(got.pop("score"), wanted.pop("score"), allowed)
     for rows in (got, wanted):  # what lies past a row's tokens is never read
-        rows["new"] = np.where(np.arange(rows["new"].shape[1]) < rows["made"][:, None], rows["new"], 0)
+        rows["new"] = np.where(
+            np.arange(rows["new"].shape[1]) < rows["num_generated"][:, None], rows["new"], 0
+        )
     for field in wanted:
         np.testing.assert_array_equal(got[field], wanted[field], f"in the rows' {field}")
     if wanted_runners:
-        (ids, logprobs), (wanted_ids, wanted_logprobs) = runners, wanted_runners
+        (ids, logprobs), (wanted_ids, wanted_logprobs) = beam_candidates, wanted_runners
         possible = wanted_logprobs > -np.inf
         np.testing.assert_array_equal(
             np.where(logprobs > -np.inf, ids, -1), np.where(possible, wanted_ids, -1)

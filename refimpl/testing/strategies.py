@@ -11,10 +11,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from ..backend import as_dtype
-from ..decoding.state import FIELDS, unpack
-from ..ops import quantize
-from ..sampling import Rules, Timestamps
-from ..weights import Array
+from ..engine.state import FIELDS, unpack
+from ..reference.ops import quantize
+from ..reference.sampling import Rules, Timestamps
+from ..reference.weights import Array
 
 T = TypeVar("T")
 WIDTHS = (64, 128, 32, 160, 256, 18, 50)
@@ -225,20 +225,20 @@ def attend(make: Maker) -> Case:
 def next_token(make: Maker) -> Case:
     """Rows at different stages: fresh, after text, after a time, finished; greedy and sampling."""
     batch, size, rng = make.one_of(6, 1, 11), make.one_of(300, 1301), make.rng
-    at = Timestamps(eot=size - 100, zero=size - 90)
+    at = Timestamps(eot=size - 100, timestamp_begin=size - 90)
     logits = make.normal(batch, size, scale=3, dtype=make.wide)
     logits = logits.round() if make.one_of(False, False, True) else logits  # many ties
-    logits[:, at.zero :] += rng.uniform(-6, 2, (batch, 1))
+    logits[:, at.timestamp_begin :] += rng.uniform(-6, 2, (batch, 1))
     logits[:, at.eot] += 12 * (rng.random(batch) < 0.2)
     state = np.zeros((FIELDS + 9, batch), np.int32)
     rows = unpack(state)
-    rows.made[:] = rng.integers(0, 8, batch)
-    rows.limit[:], rows.pos[:] = rows.made + rng.integers(1, 4, batch), rows.made + 2
+    rows.num_generated[:] = rng.integers(0, 8, batch)
+    rows.limit[:], rows.pos[:] = rows.num_generated + rng.integers(1, 4, batch), rows.num_generated + 2
     rows.done[:], rows.seed[:] = rng.random(batch) < 0.15, rng.integers(-(2**31), 2**31, batch)
     rows.temperature[:], rows.score[:] = rng.choice([0, 0, 0.4, 1.5], batch), -rng.random(batch)
-    times = at.zero + np.sort(rng.integers(0, 60, rows.new.shape), axis=1)
+    times = at.timestamp_begin + np.sort(rng.integers(0, 60, rows.new.shape), axis=1)
     rows.new[:] = np.where(rng.random(times.shape) < 0.5, times, rng.integers(0, at.eot, times.shape))
-    banned, banned_first = (tuple(rng.integers(0, at.zero, count).tolist()) for count in (40, 20))
+    banned, banned_first = (tuple(rng.integers(0, at.timestamp_begin, count).tolist()) for count in (40, 20))
     top_k, top_p = make.one_of(None, None, 1, 20), make.one_of(None, None, 0.31, 0.93)
     rules = Rules((at.eot,), banned, banned_first, make.one_of(at, at, None), top_k, top_p)
-    return Case(logits=logits, state=state, rules=rules, runners=make.one_of(0, 0, 6))
+    return Case(logits=logits, state=state, rules=rules, beam_candidates=make.one_of(0, 0, 6))

@@ -1,4 +1,1 @@
-"""Transcription of audio of any length.
-
-For Whisper, read engine.py for the schedule and seek.py for one lane's loop. pieces.py is Voxtral's.
-"""
+"""What transcription needs whichever model does it."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..transcript import Segment
-from .options import Options
+from ..whisper.options import Options
 
 
 class Cut(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import mel
 from ..audio import Recording
 from ..backend import Ops
-from ..mel import FRAME, HOP, WINDOW_FRAMES
-from ..weights import Array
+from ..reference import mel
+from ..reference.mel import FRAME, HOP, WINDOW_FRAMES
+from ..reference.weights import Array
 
 QUIET = 0.1  # a window whose loudest sample is below this is raised to it
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refimpl import BackendError, InputError
-from refimpl.models import auristream
+from refimpl.reference import auristream
 
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
 IDS = np.random.default_rng(0).integers(64, size=60)
@@ -41,8 +41,8 @@ def test_generation_crosses_the_real_context(model, expected):
 
 @pytest.mark.parametrize("chunk", [2, 3, 7])  # upstream's cache fails for all but 1, and silently for 2 heads
 def test_the_cache_takes_any_number_of_new_tokens(model, chunk):
-    from refimpl.decoding.network import layer_views
-    from refimpl.models.layers import final, positions
+    from refimpl.engine.network import layer_views
+    from refimpl.reference.layers import final, positions
 
     ops, caches = model.ops, layer_views(model.net.new_cache(model.ops, 1, 42))
     parts = [

@@ -7,9 +7,9 @@ import pytest
 from safetensors import safe_open
 
 import refimpl
-from refimpl import CheckpointError, sampling
-from refimpl.models import layers
-from refimpl.ops import softmax
+from refimpl import CheckpointError
+from refimpl.reference import layers, sampling
+from refimpl.reference.ops import softmax
 
 OLD = {"model_type": "AuriStream.AuriStream", "use_rope": False, "seq_len": 32, "skip_connections": False}
 

@@ -199,7 +199,7 @@ def test_arrays_and_a_folder_import_neither_av_nor_the_hub(folder):
     code = "import sys, numpy, refimpl; refimpl.load(sys.argv[1], 'cpu').logits([1], numpy.zeros(9))"
     code += "; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, folder], text=True).split()
-    assert "refimpl.ops" in modules
+    assert "refimpl.reference.ops" in modules
     assert not {"av", "huggingface_hub", "torch", "cupy"} & set(modules)
 
 

@@ -10,9 +10,9 @@ import pytest
 from emulator import Emulator
 
 from refimpl import BackendError
-from refimpl.api.load import load_random
 from refimpl.checkpoints.synthetic import PUBLISHED
 from refimpl.cli import COMMANDS, main
+from refimpl.families import load_random
 from refimpl.registry import backend_names, open_backend
 from refimpl_backends import cuda
 
@@ -101,7 +101,7 @@ def test_a_card_is_picked_by_number(monkeypatch):
     picked = []
     monkeypatch.setattr(cuda, "driver", driver(cards=2))
     monkeypatch.setattr(Emulator, "check", lambda self: None, raising=False)
-    monkeypatch.setattr(cuda, "Card", lambda index: picked.append(index) or Emulator())
+    monkeypatch.setattr(cuda, "CudaDevice", lambda index: picked.append(index) or Emulator())
     assert open_backend("cuda:1").name == "cuda" and picked == [1]
     with pytest.raises(BackendError, match="no card 2"):
         open_backend("cuda:2")
@@ -109,14 +109,14 @@ def test_a_card_is_picked_by_number(monkeypatch):
 
 def test_a_t4_computes_in_float16(monkeypatch):
     monkeypatch.setattr(Emulator, "arch", 75)
-    monkeypatch.setattr(cuda, "open_card", lambda index: Emulator())
+    monkeypatch.setattr(cuda, "open_device", lambda index: Emulator())
     assert open_backend("cuda", half="bfloat16").dtype == "float16"
     with pytest.raises(BackendError, match="no bfloat16"):
         open_backend("cuda", "bfloat16")
 
 
 def test_running_out_of_gpu_memory_gives_the_size_and_what_to_try(monkeypatch):
-    monkeypatch.setattr(cuda, "open_card", lambda index: Emulator())
+    monkeypatch.setattr(cuda, "open_device", lambda index: Emulator())
     with pytest.raises(BackendError, match=r"need 9\.4 GB .* 4\.3 GB are free; try dtype int8"):
         load_random("voxtral-mini", "cuda")
     with pytest.raises(BackendError, match=r"allocating 5 bytes.*int8"), open_backend("cuda").active():

@@ -6,9 +6,9 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import BackendError, InputError
-from refimpl.decoding import Decoder, Request
-from refimpl.ops import log_softmax
-from refimpl.sampling import Rules
+from refimpl.engine import Decoder, Request
+from refimpl.reference.ops import log_softmax
+from refimpl.reference.sampling import Rules
 
 IDS = [1, 50, 60]
 
@@ -106,7 +106,7 @@ def test_logits_that_are_not_finite_are_an_error_not_a_token(folder, encoded, be
     tensors["model.decoder.layer_norm.bias"][3] = np.nan
     save_file(tensors, folder / "model.safetensors")
     spoilt = refimpl.load(folder, backend)
-    request = Request(IDS, 3, *spoilt.heard([IDS], [encoded], 16000), beams=beams)
+    request = Request(IDS, 3, *spoilt.encode_audio([IDS], [encoded], 16000), beams=beams)
     with pytest.raises(BackendError, match="not finite"):
         Decoder(spoilt.ops, spoilt.net, Rules(), width=2).add([request])
 

@@ -8,10 +8,10 @@ import pytest
 from scipy.special import ndtr
 
 from refimpl.backend import Ops
-from refimpl.decoding.state import FIELDS, unpack
-from refimpl.ops import quantize
-from refimpl.sampling import Rules
-from refimpl.weights import KV, LayerNorm, Linear, RMSNorm
+from refimpl.engine.state import FIELDS, unpack
+from refimpl.reference.ops import quantize
+from refimpl.reference.sampling import Rules
+from refimpl.reference.weights import KV, LayerNorm, Linear, RMSNorm
 from refimpl_backends.cpu import CpuOps, elementwise, linear, threads
 
 EXACT = Ops("float64")
@@ -100,7 +100,7 @@ def test_attention_whose_scores_are_all_far_from_zero(ops, offset):
 def test_store(ops):
     k, v, pos = normal(2, 700, 4, 64), normal(2, 700, 4, 64, seed=1), np.arange(700) + np.array([[0], [9]])
     got, expected = (ops.new_cache(1, 3, 720, 4, 64) for _ in range(2))
-    ops.store(KV(*got[0], np.array([2, 0])), k, v, pos)
+    ops.update_kv_cache(KV(*got[0], np.array([2, 0])), k, v, pos)
     EXACT.store(KV(*expected[0], np.array([2, 0])), k, v, pos)
     assert np.array_equal(got, expected)
 

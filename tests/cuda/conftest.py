@@ -11,7 +11,7 @@ from refimpl_backends import cuda
 @functools.cache
 def has_card():
     try:
-        return bool(cuda.open_card(None))
+        return bool(cuda.open_device(None))
     except NoGpuError:
         return False
 
@@ -20,7 +20,7 @@ def has_card():
 def emulated(monkeypatch):
     """With a card these tests run on it. Without one, the cuda backend finds the emulator instead."""
     if not has_card():
-        monkeypatch.setattr(cuda, "open_card", lambda index: Emulator())
+        monkeypatch.setattr(cuda, "open_device", lambda index: Emulator())
     return not has_card()
 
 

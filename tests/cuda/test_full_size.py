@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from refimpl import bench
-from refimpl.api.load import load_random
 from refimpl.checkpoints.synthetic import PUBLISHED
+from refimpl.families import load_random
 from refimpl.registry import open_backend
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from refimpl import diagnosis
+from refimpl.reference.sampling import Rules
 from refimpl.registry import open_backend
-from refimpl.sampling import Rules
 
 HALVES = ["float16", "bfloat16"]
 

@@ -5,8 +5,8 @@ import threading
 import numpy as np
 import pytest
 
-from refimpl.decoding import Request
-from refimpl.sampling import Rules, Timestamps
+from refimpl.engine import Request
+from refimpl.reference.sampling import Rules, Timestamps
 
 AUDIO = 0.1 * np.random.default_rng(0).standard_normal(24000, np.float32)
 IDS = [1, *np.random.default_rng(1).integers(40, 60, 40).tolist()]

@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import refimpl
-from refimpl import InputError, mel
+from refimpl import InputError
 from refimpl.audio import read
 from refimpl.cli import main
-from refimpl.models import whisper
+from refimpl.reference import mel, whisper
 
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=2e-4)
 

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from refimpl import sampling
-from refimpl.api.options import whisper_options
-from refimpl.decoding.state import FIELDS, unpack
+from refimpl.engine.state import FIELDS, unpack
+from refimpl.reference import sampling
+from refimpl.reference.sampling import Masks, Rules, Timestamps
 from refimpl.registry import open_backend
-from refimpl.sampling import Masks, Rules, Timestamps
 from refimpl.testing import Plain
-from refimpl.tokenizers.whisper import PUBLISHED, Tokenizer
 from refimpl.transcription.attempts import Attempt, cut
-from refimpl.transcription.seek import settle_sequential
+from refimpl.whisper.checks import whisper_options
+from refimpl.whisper.seek import settle_sequential
+from refimpl.whisper.tokenizer import PUBLISHED, Tokenizer
 from refimpl_backends.cpu import choice
 
 
@@ -36,11 +36,11 @@ def batch(request, golden):
             logits[i, start:stop] = value
         for start, stop in vectors["masks"][case["allowed"]]:
             allowed[i, start:stop] = True
-        rows.made[i], rows.limit[i] = len(case["history"]), 9
-        rows.new[i, : rows.made[i]] = case["history"]
+        rows.num_generated[i], rows.limit[i] = len(case["history"]), 9
+        rows.new[i, : rows.num_generated[i]] = case["history"]
     controls = PUBLISHED[words["size"]]
-    assert (controls.eot, controls.zero) == (words["eot"], words["timestamp_zero"])
-    at = Timestamps(controls.eot, controls.zero) if request.param[1] else None
+    assert (controls.eot, controls.timestamp_begin) == (words["eot"], words["timestamp_zero"])
+    at = Timestamps(controls.eot, controls.timestamp_begin) if request.param[1] else None
     rules = Rules((controls.eot,), tuple(words["suppressed"]), tuple(words["suppressed_first"]), at)
     return cases, allowed, logits, state, rules
 
@@ -59,7 +59,9 @@ def test_the_same_token_is_chosen_with_the_same_score(batch, backend):
     cases, _, logits, state, rules = batch
     (state,) = Plain(open_backend(backend, "float32")).next_token(logits, state, rules, 0)
     rows = unpack(state)
-    assert rows.new[np.arange(len(cases)), rows.made - 1].tolist() == [case["token"] for case in cases]
+    assert rows.new[np.arange(len(cases)), rows.num_generated - 1].tolist() == [
+        case["token"] for case in cases
+    ]
     assert rows.score.tolist() == pytest.approx([case["logprob"] for case in cases], abs=1e-5)
 
 

@@ -7,10 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import refimpl
-from refimpl import mel
-from refimpl.models import whisper
-from refimpl.models.layers import positions
 from refimpl.porting.steps import Tracer
+from refimpl.reference import mel, whisper
+from refimpl.reference.layers import positions
 
 FLOAT32 = 2e-5  # relative L2; the tanh GELU in one layer gives ten times as much
 
@@ -41,7 +40,7 @@ def run(ops, weights, expected):
     yield from zip([block.name for block in weights.encoder.blocks], states, strict=True)
     yield weights.encoder.norm.name, (encoded := ops.layer_norm(states[-1], weights.encoder.norm))
     decoder, tokens = weights.decoder, ops.asarray(expected["tokens"][None])
-    memory = list(whisper.remember(ops, decoder, encoded))
+    memory = list(whisper.cross_kv(ops, decoder, encoded))
     _, *states = whisper.states(ops, decoder, tokens, positions(ops, *tokens.shape), None, memory)
     yield from zip([block.name for block in decoder.blocks], states, strict=True)
     yield decoder.norm.name, (last := ops.layer_norm(states[-1], decoder.norm))

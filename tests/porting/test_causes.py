@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import refimpl
-from refimpl import mel, ops
 from refimpl.porting import diagnose, measure
-from refimpl.weights import LayerNorm
+from refimpl.reference import mel, ops
+from refimpl.reference.weights import LayerNorm
 
 E, D, L = "model.encoder.layers", "model.decoder.layers", "model.language_model.layers"
 
@@ -42,8 +42,8 @@ def scores_times(factor):
     return code(ops, "attention_scores", lambda right, *args: right(*args) * factor)
 
 
-def interleaved(_, xp, x, freqs, pos):
-    z = (x[..., ::2] + 1j * x[..., 1::2]) * np.exp(1j * pos[:, :, None, None].astype(x.dtype) * freqs)
+def interleaved(_, xp, x, inv_freq, pos):
+    z = (x[..., ::2] + 1j * x[..., 1::2]) * np.exp(1j * pos[:, :, None, None].astype(x.dtype) * inv_freq)
     return np.stack([z.real, z.imag], axis=-1).reshape(x.shape)
 
 
@@ -64,7 +64,7 @@ def floor_by_chunk(right, o, log, _):
 
 no_bias = weights(f"{D}.1.fc1", lambda w: w._replace(bias=None))
 no_mask = code(ops, "attention_scores", lambda right, xp, q, kv, pos: right(xp, q, kv, None))
-reverse = weights("h.1.attn", lambda w: w._replace(freqs=-w.freqs))
+reverse = weights("h.1.attn", lambda w: w._replace(inv_freq=-w.inv_freq))
 uncentred = code(mel, "centre", lambda _, __, x: np.pad(x, ((0, 0), (0, 400))))
 CASES = [  # the cause, the case, how to plant it, and the first tensor that it reaches
     ("tanh GELU", "whisper", tanh, "model.encoder.conv1.gelu"),
@@ -91,7 +91,7 @@ CASES = [  # the cause, the case, how to plant it, and the first tensor that it 
     (
         "RoPE base",
         "text",
-        weights(f"{L}.1.self_attn", lambda w: w._replace(freqs=w.freqs**0.5)),
+        weights(f"{L}.1.self_attn", lambda w: w._replace(inv_freq=w.inv_freq**0.5)),
         f"{L}.1.self_attn.q_rot",
     ),
     ("missing causal mask", "auristream", no_mask, "h.0.attn.context"),
@@ -160,7 +160,7 @@ def test_one_mistake_fails_one_row(faulty):
 
 def test_an_offset_of_queries_and_keys_shows_only_in_them(faulty):
     dump, model = faulty(
-        "text", code(ops, "rope", lambda right, xp, x, freqs, pos: right(xp, x, freqs, pos + 3))
+        "text", code(ops, "rope", lambda right, xp, x, inv_freq, pos: right(xp, x, inv_freq, pos + 3))
     )
     report = refimpl.compare(dump, model)
     assert (report.first, report.cause) == (f"{L}.0.self_attn.q_rot", "RoPE offset")
@@ -187,8 +187,8 @@ def test_mistakes_stand_out_of_16_bit_noise(faulty, precision):
 
 
 def test_frequencies_cast_to_16_bits_are_allowed_and_hide_nothing(faulty):
-    def cast(right, xp, x, freqs, pos):
-        return right(xp, x, freqs.astype("f2").astype("f4"), pos)
+    def cast(right, xp, x, inv_freq, pos):
+        return right(xp, x, inv_freq.astype("f2").astype("f4"), pos)
 
     dump, model = faulty("voxtral", code(ops, "rope", cast), precision="float16", only="*language*")
     dump[f"{L}.1.mlp.up_proj"] = dump[f"{L}.1.mlp.gate_proj"]

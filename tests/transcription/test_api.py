@@ -7,12 +7,13 @@ import pytest
 from transcription.signals import clip, silence, words
 
 import refimpl
-from refimpl import CheckpointError, InputError, mel
-from refimpl.api.load import load_random
-from refimpl.api.options import whisper_options
+from refimpl import CheckpointError, InputError
 from refimpl.checkpoints import synthetic
-from refimpl.checkpoints.whisper import alignment_heads
-from refimpl.tokenizers.whisper import Tokenizer
+from refimpl.families import load_random
+from refimpl.reference import mel
+from refimpl.whisper.checkpoint import alignment_heads
+from refimpl.whisper.checks import whisper_options
+from refimpl.whisper.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from transcription.signals import CHANGING, STEADY, band, clip, hiss, join, melo
 
 from refimpl.audio import Recording
 from refimpl.backend import Ops
-from refimpl.transcription import surveying, take
-from refimpl.transcription.passes import Reread
-from refimpl.transcription.surveying import surveys
+from refimpl.whisper import surveying, take
+from refimpl.whisper.passes import Reread
+from refimpl.whisper.surveying import surveys
 
 
 def spans(samples):

@@ -10,7 +10,7 @@ from transcription.signals import CLIPS, SENTENCES, clip, hiss, join, words
 from refimpl import InputError
 from refimpl.audio import ahead, workers
 from refimpl.transcript import Progress, Segment, Transcript
-from refimpl.transcription.passes import Passes
+from refimpl.whisper.passes import Passes
 
 ORDER = [*SENTENCES, "letter", "window", "garden"]
 LONG = join(*(part for name in ORDER for part in (name, 0.4)))  # 42 s

@@ -11,8 +11,8 @@ from transcription.signals import SENTENCES, clip, hiss, join, mix
 
 from refimpl.audio import Recording
 from refimpl.audio.pauses import cut_at_pauses
-from refimpl.transcription.alignment import entries, median_of_seven
-from refimpl.transcription.words import split
+from refimpl.whisper.alignment import dtw, median_of_seven
+from refimpl.whisper.words import split
 
 
 @given(st.integers(0, 200_000), st.integers(160, 90_000))
@@ -36,7 +36,7 @@ def test_warping_finds_the_cheapest_path(rows, columns, seed):
         ways = [best[step] for step in ((i - 1, j - 1), (i - 1, j), (i, j - 1)) if step in best]
         total, starts = min(ways)
         best[i, j] = total + cost[i, j], starts + (j,) * (len(starts) == i)
-    assert tuple(entries(cost)) == best[rows - 1, columns - 1][1]
+    assert tuple(dtw(cost)) == best[rows - 1, columns - 1][1]
 
 
 def test_median():

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transcription.signals import SENTENCES, clip, join
 
-from refimpl.api.options import whisper_options
 from refimpl.audio import Recording
-from refimpl.decoding import Request
-from refimpl.decoding.jobs import Hypothesis
+from refimpl.engine import Request
+from refimpl.engine.requests import Hypothesis
 from refimpl.transcription.attempts import Attempt
 from refimpl.transcription.features import Window
-from refimpl.transcription.seek import follow
-from refimpl.transcription.take import Take, divide
+from refimpl.whisper.checks import whisper_options
+from refimpl.whisper.seek import follow
+from refimpl.whisper.take import Take, divide
 
 SPEECH = join(*(part for name in SENTENCES for part in (name, 0.3)))  # 28 s
 
@@ -51,7 +51,7 @@ def job(tokenizer, request, parts):
         elif part < 0:
             average = part
         else:
-            tokens.append(tokenizer.controls.zero + round(50 * part))
+            tokens.append(tokenizer.controls.timestamp_begin + round(50 * part))
     stopped, tokens = len(tokens) < request.max_new_tokens, tokens[: request.max_new_tokens]
     return SimpleNamespace(best=Hypothesis(0, 0, tokens, average * (len(tokens) + 1), stopped), probed=0.0)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from transcription.signals import join
 
-from refimpl.tokenizers.whisper import Tokenizer
+from refimpl.whisper.tokenizer import Tokenizer
 
 EXPECTED = json.loads((Path(__file__).parent / "expected.json").read_text())
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import refimpl
-from refimpl.models import voxtral
+from refimpl.reference import voxtral
 
 
 @pytest.fixture(scope="session")
@@ -58,9 +58,9 @@ def script(monkeypatch):
         def pick(logits, rows, rules):
             said = [
                 tokens(int(pos - made + 1)) if callable(tokens) else tokens
-                for pos, made in zip(rows.pos, rows.made)
+                for pos, made in zip(rows.pos, rows.num_generated)
             ]
-            return np.array([row[min(made, len(row) - 1)] for row, made in zip(said, rows.made)])
+            return np.array([row[min(made, len(row) - 1)] for row, made in zip(said, rows.num_generated)])
 
         monkeypatch.setattr(model.ops, "pick", pick)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import refimpl
 from refimpl.cli import main
-from refimpl.decoding import Decoder
+from refimpl.engine import Decoder
 
 
 def user(*content):

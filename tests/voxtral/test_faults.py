@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import refimpl
-from refimpl import ops as reference
-from refimpl.chat.clips import mel_chunks
-from refimpl.models import voxtral, whisper
+from refimpl.reference import ops as reference
+from refimpl.reference import voxtral, whisper
+from refimpl.voxtral.clips import mel_chunks
 
 
 def test_the_convolutions_use_the_exact_gelu(folder, inputs, expected, monkeypatch):

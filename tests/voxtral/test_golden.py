@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import refimpl
-from refimpl.chat.clips import mel_chunks
-from refimpl.models import voxtral, whisper
-from refimpl.models.layers import positions
+from refimpl.reference import voxtral, whisper
+from refimpl.reference.layers import positions
+from refimpl.voxtral.clips import mel_chunks
 
 CASES = ["text", "one_clip", "loud_then_quiet", "two_clips"]
 

@@ -11,10 +11,10 @@ import pytest
 import soundfile
 
 import refimpl
-from refimpl.chat.clips import Clip, rows_for
-from refimpl.chat.messages import read_tool, read_turns
-from refimpl.chat.prompts import chat_prompt, transcription_prompt
-from refimpl.tokenizers.tekken import Tekken
+from refimpl.voxtral.clips import Clip, rows_for
+from refimpl.voxtral.messages import read_tool, read_turns
+from refimpl.voxtral.prompts import chat_prompt, transcription_prompt
+from refimpl.voxtral.tekken import Tekken
 
 
 def with_audio(message):

@@ -75,10 +75,10 @@ struct Rotation {
   Floats cos, sin;
   int offset;
 
-  DEVICE Rotation(const float* freqs, int position, int offset) : offset(offset) {
+  DEVICE Rotation(const float* inv_freq, int position, int offset) : offset(offset) {
     UNROLL for (int i = 0; i < 8; i++) {
       // The fast sine is accurate only near zero, so whole turns go first, with 2 pi in two parts.
-      float angle = __fmul_rn(position, freqs[offset % (HEAD / 2) + i]), turns = rintf(angle * 0.15915494f);
+      float angle = __fmul_rn(position, inv_freq[offset % (HEAD / 2) + i]), turns = rintf(angle * 0.15915494f);
       angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
       cos.f[i] = __cosf(angle);
       sin.f[i] = offset < HEAD / 2 ? -__sinf(angle) : __sinf(angle);

@@ -4,9 +4,9 @@
 struct Args {
   const float *logits, *temperature;
   const bool *stop, *banned, *banned_first;
-  int *last, *pos, *made, *limit, *done, *seed, *tokens, *runner_ids;
-  float *score, *runner_logprobs;
-  int vocabulary, per_row, per_token, eot, zero, max_initial, top_k, runners;
+  int *last, *pos, *num_generated, *limit, *done, *seed, *tokens, *candidate_ids;
+  float *score, *candidate_logprobs;
+  int vocabulary, per_row, per_token, eot, timestamp_begin, max_initial, top_k, beam_candidates;
   float top_p;
 };
 
@@ -56,19 +56,19 @@ KERNEL(THREADS, 1) {
   await_inputs();
   const float* logits = a.logits + i64(b) * a.vocabulary;
   int* tokens = a.tokens + i64(b) * a.per_row;
-  const int made = a.made[b], limit = a.limit[b], done = a.done[b];
+  const int made = a.num_generated[b], limit = a.limit[b], done = a.done[b];
   const float temperature = a.temperature[b];
 
   Range text = {0, a.vocabulary}, times = {0, 0};
   if (TIMESTAMPS) {
     int latest = 0;
     for (int i = tid; i < made; i += THREADS) latest = max(latest, tokens[i * a.per_token]);
-    const bool after_time = made >= 1 && tokens[(made - 1) * a.per_token] >= a.zero;
-    const bool after_text = made >= 2 && tokens[(made - 2) * a.per_token] < a.zero;
+    const bool after_time = made >= 1 && tokens[(made - 1) * a.per_token] >= a.timestamp_begin;
+    const bool after_text = made >= 2 && tokens[(made - 2) * a.per_token] < a.timestamp_begin;
     const bool closed = after_time && after_text, opened = after_time && !after_text;
-    text = {closed ? a.eot : 0, made ? a.zero - 1 : 0};
-    times.from = max(a.zero, int(max_block(latest)) + !closed);
-    times.to = opened ? 0 : made ? a.vocabulary : min(a.zero + a.max_initial + 1, a.vocabulary);
+    text = {closed ? a.eot : 0, made ? a.timestamp_begin - 1 : 0};
+    times.from = max(a.timestamp_begin, int(max_block(latest)) + !closed);
+    times.to = opened ? 0 : made ? a.vocabulary : min(a.timestamp_begin + a.max_initial + 1, a.vocabulary);
   }
 
   // Shows `visit` this thread's share of a range, AHEAD logits at a time; banned ones are -inf.
@@ -152,9 +152,9 @@ KERNEL(THREADS, 1) {
     }
   }
 
-  for (int n = 0; n < a.runners; n++) {
-    if (tid == 0) a.runner_ids[b * a.runners + n] = best.id;
-    if (tid == 0) a.runner_logprobs[b * a.runners + n] = best.value - log_total;
+  for (int n = 0; n < a.beam_candidates; n++) {
+    if (tid == 0) a.candidate_ids[b * a.beam_candidates + n] = best.id;
+    if (tid == 0) a.candidate_logprobs[b * a.beam_candidates + n] = best.value - log_total;
     Choice next = {-INF, 0};
     each([&](Choice x) {
       if (beats(best, x) && beats(x, next)) next = x;
@@ -166,7 +166,7 @@ KERNEL(THREADS, 1) {
   if (tid || done) return;
   tokens[made * a.per_token] = chosen.id;
   a.score[b] += log_total > -INF ? chosen.value - log_total : INF - INF;
-  a.made[b] = made + 1;
+  a.num_generated[b] = made + 1;
   if (a.stop[chosen.id] || made + 1 >= limit) a.done[b] = 1;
   else a.last[b] = chosen.id, a.pos[b]++;
 }

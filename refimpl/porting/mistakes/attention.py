@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...weights import KV, Array
+from ...reference.weights import KV, Array
 from ..steps import Tracer, attend, rotate
 from .base import Mistake
 
@@ -25,12 +25,14 @@ def rope(
     return Mistake(cause, detail, rotate, lambda ops, x, *r: rotate(ops, x, *f(*r), r[-1]), odds=odds)
 
 
-def rebased(base: float, freqs: Array, pos: Array, _: str) -> tuple[Array, Array]:
-    return np.sign(freqs) * (base ** -(np.arange(len(freqs)) / len(freqs))).astype(freqs.dtype), pos
+def rebased(base: float, inv_freq: Array, pos: Array, _: str) -> tuple[Array, Array]:
+    return np.sign(inv_freq) * (base ** -(np.arange(len(inv_freq)) / len(inv_freq))).astype(
+        inv_freq.dtype
+    ), pos
 
 
-def shifted(by: int, sides: str, freqs: Array, pos: Array, side: str) -> tuple[Array, Array]:
-    return freqs, pos + by * (side in sides)
+def shifted(by: int, sides: str, inv_freq: Array, pos: Array, side: str) -> tuple[Array, Array]:
+    return inv_freq, pos + by * (side in sides)
 
 
 def rotations() -> Iterator[Mistake]:
@@ -48,12 +50,12 @@ def rotations() -> Iterator[Mistake]:
                 yield rope("RoPE offset", detail, partial(shifted, by, sides), 0.5 / by**2)
 
 
-def cast_frequencies(ops: Tracer, x: Array, freqs: Array, pos: Array, which: str, short: Any) -> Array:
-    return rotate(ops, x, freqs.astype(short).astype(freqs.dtype), pos, which)
+def cast_frequencies(ops: Tracer, x: Array, inv_freq: Array, pos: Array, which: str, short: Any) -> Array:
+    return rotate(ops, x, inv_freq.astype(short).astype(inv_freq.dtype), pos, which)
 
 
-def cast_angles(ops: Tracer, x: Array, freqs: Array, pos: Array, which: str, short: Any) -> Array:
-    angles = ops.widen(pos.astype(short)[:, :, None, None] * freqs.astype(short))
+def cast_angles(ops: Tracer, x: Array, inv_freq: Array, pos: Array, which: str, short: Any) -> Array:
+    angles = ops.widen(pos.astype(short)[:, :, None, None] * inv_freq.astype(short))
     return rotate(ops, x, angles, np.ones_like(pos), which)
 
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from ... import mel
-from ...weights import Array
+from ...reference import mel
+from ...reference.weights import Array
 from ..stages import front_end, padded
 from ..steps import Tracer
 from .base import Mistake

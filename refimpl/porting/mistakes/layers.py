@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from ...weights import Array, LayerNorm, Linear, Norm, RMSNorm
+from ...reference.weights import Array, LayerNorm, Linear, Norm, RMSNorm
 from ..steps import Tracer, activate, add, gate_and_up, lookup, normalise, product, swiglu
 from .base import Mistake
 

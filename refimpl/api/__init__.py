@@ -1,1 +1,0 @@
-"""What `refimpl.load` returns: each model with its checks, defaults and numpy results."""

@@ -1,0 +1,266 @@
+"""Voxtral's public methods. A plain Llama checkpoint is the same decoder, with nothing to hear with."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..audio.samples import check_rate
+from ..backend import Ops
+from ..checkpoints.files import generation_config
+from ..checkpoints.loader import Source, size
+from ..checks import finite, number, whole
+from ..embedding.embedder import AudioEmbedder
+from ..engine import Job, Network, Request
+from ..errors import CheckpointError, InputError
+from ..model import MOST_PLACES, resolve_seed
+from ..reference import mel, voxtral, whisper
+from ..reference.weights import Array
+from ..transcript import Event
+from ..transcription.languages import language_code
+from ..transcription.transcriber import Transcriber
+from . import checkpoint
+from .cache import PrefixCache
+from .clips import Clip, encode_chunks, encode_prompts, read_clip, rows_for
+from .messages import read_tool, read_turns
+from .pieces import Piece, Pieces
+from .prompts import chat_prompt, transcription_prompt
+from .replies import Stream, reply_from
+from .tekken import Tekken
+
+TRAINED_CONTEXT = 32768  # config.json allows four times as much, which the model was not trained for
+PIECE = 600  # seconds; on a CPU, this keeps Mini's weights and cache within 16 GB
+USUAL_TOKENS, MOST_TOKENS = 160, 448  # of text for each 30 s: what a piece leaves room for, and its limit
+OPTIONS = "language, piece_seconds, max_new_tokens, temperature, seed, batch_size and sample_rate"
+
+
+class Voxtral(Transcriber, AudioEmbedder):
+    family = "Voxtral"
+    weights: voxtral.Voxtral | voxtral.Decoder
+
+    def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
+        super().__init__(ops, config, folder)
+        text = checkpoint.text_config(config)
+        if checkpoint.has_audio_tower(config):
+            self.weights = checkpoint.read(ops, source, config)
+            decoder = self.weights.decoder
+        else:
+            self.weights = decoder = checkpoint.read_llama(ops, source, config)
+        context = size(text, "max_position_embeddings")
+        self.net = Network(decoder, voxtral.states, context, audio_token=decoder.audio_token)
+        self.context = min(context, TRAINED_CONTEXT)  # of `chat` and `transcribe`
+        self.prefixes = PrefixCache(ops, self.net)
+        stop = generation_config(folder).get("eos_token_id", text.get("eos_token_id"))
+        self.stop_tokens = (2,) if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)
+
+    @classmethod
+    def check_config(cls, config: dict[str, Any]) -> None:
+        checkpoint.check_config(config)
+
+    @property
+    def ears(self) -> voxtral.Voxtral:
+        if isinstance(self.weights, voxtral.Decoder):
+            raise InputError(f"{self.folder}: a plain Llama takes no audio and no messages, only token ids")
+        return self.weights
+
+    def audio_layers(self) -> tuple[whisper.Encoder, voxtral.Projector]:
+        return self.ears.encoder, self.ears.projector
+
+    @cached_property
+    def tokenizer(self) -> Tekken:
+        audio_token = self.ears.decoder.audio_token
+        if self.folder is None:
+            raise CheckpointError("random weights have no tokenizer")
+        tekken = Tekken(self.folder / "tekken.json")
+        if tekken.size > self.net.vocabulary or tekken.control("[AUDIO]") != audio_token:
+            raise CheckpointError(f"{tekken.path}: its size or its [AUDIO] id does not match config.json")
+        if tekken.version != "v7":
+            raise CheckpointError(f"{tekken.path}: prompts are written for version v7, not {tekken.version}")
+        return tekken
+
+    def clips(self, audio: Any, rate: int, known: dict[int, Clip]) -> list[Clip]:
+        """`audio` is None, a clip or a list of clips. One that is given several times is read once."""
+        several = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], Real))
+        given = [] if audio is None else audio if several else [audio]
+        for item in given:
+            if id(item) not in known:
+                known[id(item)] = read_clip(self.ears, item, rate)
+        return [known[id(item)] for item in given]
+
+    def encode_audio(
+        self, prompts: Sequence[np.ndarray[Any, Any]], audio: Sequence[Any], rate: int
+    ) -> list[Array]:
+        known: dict[int, Clip] = {}
+        clips = [self.clips(item, rate, known) for item in audio]
+        token = self.net.audio_token
+        for prompt, own in zip(prompts, clips):
+            found, rows = np.count_nonzero(prompt == token), sum(clip.rows for clip in own)
+            if found != rows:
+                given = (
+                    f"the audio gives {rows} rows (375 for each 30 s begun)" if own else "there is no audio"
+                )
+                raise InputError(f"the prompt has {found} audio placeholders (id {token}), but {given}")
+        return encode_prompts(self.ops, self.ears, clips) if known else [None] * len(prompts)
+
+    def encode(self, audio: Any = None, *, features: Any = None, sample_rate: int = 16000) -> Any:
+        """The rows that stand for audio in a prompt, [375 * chunks, D], which `audio=` and `chat` take too.
+
+        `features` is a ready mel in place of the audio: [bins, 3000] or [chunks, bins, 3000].
+        """
+        ops, ears = self.ops, self.ears
+        if (audio is None) == (features is None):
+            raise InputError("encode takes either audio or features")
+        if features is None:
+            if not (clips := self.clips(audio, sample_rate, {})):
+                raise InputError("audio: the list of clips is empty")
+            (rows,) = encode_prompts(ops, ears, [clips])
+        else:
+            features, shape = np.asarray(features), (ears.encoder.mel_bins, mel.WINDOW_FRAMES)
+            if features.shape[-2:] != shape or not features.size:
+                raise InputError(f"features must be [chunks, {shape[0]}, 3000], not {list(features.shape)}")
+            finite("features", features)
+            chunks = (ops.asarray(np.ascontiguousarray(x.T, ops.wide)) for x in features.reshape(-1, *shape))
+            with ops.active():
+                rows = ops.xp.concatenate(list(encode_chunks(ops, ears, chunks)))
+        with ops.active():
+            return ops.to_numpy(ops.widen(rows))
+
+    def chat_prompt(
+        self, messages: Any, tools: Iterable[Any] | None = None, sample_rate: int = 16000
+    ) -> tuple[list[int], list[Clip]]:
+        """The ids that `chat` feeds, and the clips for their placeholders."""
+        tekken = self.tokenizer
+        turns = read_turns(
+            messages, lambda audio, rate: read_clip(self.ears, audio, rate or sample_rate, self.context)
+        )
+        tokens = chat_prompt(tekken, turns, [read_tool(tool) for tool in tools or ()])
+        if len(tokens) >= self.context:
+            raise InputError(
+                f"the conversation takes {len(tokens)} tokens, which leaves no room for a reply "
+                f"in the model's context of {self.context}"
+            )
+        return tokens, [part for turn in turns for part in turn.parts if isinstance(part, Clip)]
+
+    def chat(
+        self,
+        messages: Any,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        *,
+        stream: bool = False,
+        tools: Iterable[Any] | None = None,
+        batch_size: int | None = None,
+        sample_rate: int = 16000,
+    ) -> Any:
+        """The assistant's next turn, as a `Reply`, or with `stream` as a `Stream` of its text.
+
+        What the messages share with the previous call's is not read or encoded again. A list of
+        conversations is a batch and gives a list; row i draws with the seed `seed + i`.
+        """
+        tekken, tools = self.tokenizer, list(tools or ())
+        rules = self.rules(top_k, top_p, [tekken.control("</s>")])
+        temperature, seed = number("temperature", temperature, 0), resolve_seed(seed)
+        limit = self.context if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
+        batch = (
+            isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        )
+        if batch and stream:
+            raise InputError("a batch of conversations cannot be streamed")
+        prompts = [self.chat_prompt(one, tools, sample_rate) for one in (messages if batch else [messages])]
+
+        def request(row: int, audio: Array | None, cached: int = 0) -> Request:
+            tokens = prompts[row][0]
+            most = min(limit, self.context - len(tokens))
+            return Request(tokens, most, audio, temperature, seed + row, cached=cached)
+
+        if batch:
+            longest = min(max(len(tokens) for tokens, _ in prompts) + limit, self.context)
+            places = self.places(len(prompts), longest, batch_size=batch_size)
+            requests = (
+                request(row, audio)
+                for start in range(0, len(prompts), places)
+                for row, audio in enumerate(
+                    encode_prompts(self.ops, self.ears, [own for _, own in prompts[start : start + places]]),
+                    start,
+                )
+            )
+            jobs = self.run(requests, rules, places)
+            return [reply_from(tekken, job.best, len(job.request.prompt)) for job in jobs]
+
+        ((tokens, clips),) = prompts
+        marks = np.array(tokens, np.int64)
+        is_audio = marks == self.net.audio_token
+        marks[is_audio] = np.repeat([clip.fingerprint() for clip in clips], [clip.rows for clip in clips])
+        starts = np.flatnonzero(is_audio[1:] & ~is_audio[:-1]) + 1
+
+        def rest(cached: int) -> Request:  # a clip is cached whole or not at all
+            new = [clip for clip, start in zip(clips, starts) if start >= cached]
+            return request(0, encode_prompts(self.ops, self.ears, [new])[0], cached)
+
+        pieces = Stream(tekken, self.prefixes.answer(marks, rules, rest), len(tokens))
+        return pieces if stream else pieces.reply
+
+    def forget(self) -> None:
+        """Free the cache of the last conversation."""
+        self.prefixes.latest = None
+
+    def events(
+        self,
+        audios: Iterable[Any],
+        *,
+        language: str | None = None,
+        piece_seconds: float | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        sample_rate: int = 16000,
+        **others: Any,
+    ) -> Iterator[Event]:
+        """The work behind `transcribe`. docs/voxtral.md describes the options."""
+        if others.pop("task", None) not in (None, "transcribe"):
+            raise InputError("Voxtral's task is always transcribe; to translate, ask for it in chat")
+        if unknown := [name for name, value in others.items() if value is not None and value is not False]:
+            raise InputError(f"{unknown[0]} is not an option of Voxtral, which takes {OPTIONS}")
+        ears, tekken, rate = self.ears, self.tokenizer, check_rate(sample_rate)
+        code = None if language in (None, "auto") else language_code(language)
+        heat, first_seed = number("temperature", temperature or 0, 0), whole("seed", seed or 0, 0)
+        most = None if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
+        batch = None if batch_size is None else whole("batch_size", batch_size, 1)
+        spare = self.context - len(transcription_prompt(tekken, 0, code))
+        if not (fits := 30 * (spare // (ears.chunk_rows + USUAL_TOKENS))):
+            raise InputError(f"the model's context of {self.context} cannot hold 30 s of audio and its text")
+        seconds = (
+            min(PIECE, fits) if piece_seconds is None else number("piece_seconds", piece_seconds, 1, fits)
+        )
+        rules = self.rules(None, None, [tekken.control("</s>")])
+
+        def limit(samples: int) -> int:
+            return min(
+                most or MOST_TOKENS * -(-samples // mel.WINDOW_SAMPLES), spare - rows_for(ears, samples)
+            )
+
+        def room(samples: int) -> int:
+            length = self.context - spare + rows_for(ears, samples) + limit(samples)
+            return batch or self.places(MOST_PLACES, length)
+
+        def decode(pieces: Sequence[Piece]) -> list[Job]:
+            requests = []
+            clips = [Clip(x := p.recording.read(p.start, p.stop), rows_for(ears, len(x))) for p in pieces]
+            for piece, clip, audio in zip(
+                pieces, clips, encode_prompts(self.ops, ears, [[c] for c in clips])
+            ):
+                prompt = transcription_prompt(tekken, clip.rows, code)
+                requests.append(
+                    Request(prompt, limit(len(clip.values)), audio, heat, first_seed + piece.start)
+                )
+            return self.run(iter(requests), rules, len(requests))
+
+        work = Pieces(decode, room, tekken.decode, round(seconds * mel.RATE), code, retry=most is None)
+        return work.events(audios, rate, self.ops.on_gpu)

@@ -1,0 +1,158 @@
+"""Whisper's public methods."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..audio import Recording
+from ..backend import Ops
+from ..checkpoints.loader import Source
+from ..checks import finite, token_ids
+from ..embedding.embedder import AudioEmbedder
+from ..engine import Network
+from ..errors import InputError
+from ..model import MOST_PLACES
+from ..reference import mel, whisper
+from ..reference.weights import Array
+from ..transcript import Event
+from ..transcription.languages import CODES
+from ..transcription.transcriber import Transcriber
+from . import checkpoint
+from .checks import whisper_options
+from .longform import Engine
+from .options import Options
+from .passes import Passes
+from .take import Plan, Take, divide
+from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer
+
+CPU_PLACES = 8  # ten minutes nearly fill this many, so longer audio takes little more memory
+
+
+class Whisper(Transcriber, AudioEmbedder):
+    family = "Whisper"
+    half = "float16"
+    weights: whisper.Whisper
+
+    def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
+        super().__init__(ops, config, folder)
+        self.weights = checkpoint.read(ops, source, config)
+        decoder = self.weights.decoder
+        self.net = Network(decoder, whisper.states, len(decoder.positions.weight), whisper.cross_kv)
+        controls = PUBLISHED.get(self.net.vocabulary)
+        stop = controls.eot if controls else config.get("eos_token_id")
+        self.stop_tokens = (stop,) if isinstance(stop, int) else tuple(stop or ())
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder, self.net.vocabulary, self.cache_dir)
+
+    @property
+    def languages(self) -> list[str]:
+        english_only = self.tokenizer.controls.eot == PUBLISHED[ENGLISH_ONLY].eot
+        return ["en"] if english_only else CODES[: len(self.tokenizer.controls.languages)]
+
+    # The raw model.
+
+    def encode(self, audio: Any = None, *, features: Any = None, sample_rate: int = 16000) -> Any:
+        """The encoder's output for up to 30 s, [1500, D]. `logits` and `generate` take it as `audio`.
+
+        `features` is a ready log-mel, [bins, 3000]. Leading axes of a batch are kept.
+        """
+        if (audio is None) == (features is None):
+            raise InputError("encode takes either audio or features")
+        ops, encoder = self.ops, self.weights.encoder
+        if features is None:
+            [encoded] = self.encode_audio([], [audio], sample_rate)
+            with ops.active():
+                return ops.to_numpy(ops.widen(encoded))
+        shape = encoder.mel_bins, encoder.mel_frames
+        mels = finite("features", features)
+        if mels.shape[-2:] != shape or not mels.size:
+            raise InputError(f"features must have the shape {list(shape)}, not {list(mels.shape)}")
+        rows, results = mels.reshape(-1, *shape).swapaxes(1, 2), []
+        with ops.active():
+            for start in range(0, len(rows), ops.windows):
+                batch = ops.asarray(np.ascontiguousarray(rows[start : start + ops.windows], ops.wide))
+                results.append(ops.to_numpy(ops.widen(whisper.encode(ops, encoder, batch))))
+        return np.concatenate(results).reshape(*mels.shape[:-2], *encoder.positions.weight.shape)
+
+    def encode_audio(
+        self, prompts: Sequence[np.ndarray[Any, Any]], audio: Sequence[Any], rate: int
+    ) -> list[Array]:
+        """Each clip is padded with silence to 30 s, as transformers' processor does."""
+        ops, encoder = self.ops, self.weights.encoder
+        shape = encoder.positions.weight.shape
+        encoded: dict[int, Array] = {}
+        clips: dict[int, Array] = {}
+        for key, item in {id(item): item for item in audio}.items():  # one for all prompts is encoded once
+            if getattr(item, "shape", None) in (shape, (1, *shape)):
+                with ops.active():
+                    encoded[key] = ops.narrow(ops.asarray(finite("audio", item).reshape(shape)))
+            else:
+                clips[key] = self.clip(item, rate)
+        keys = list(clips)
+        with ops.active():
+            for start in range(0, len(keys), ops.windows):
+                group = keys[start : start + ops.windows]
+                samples = ops.xp.zeros((len(group), encoder.mel_frames * mel.HOP), ops.wide)
+                for row, key in zip(samples, group):
+                    row[: len(clips[key])] = ops.asarray(clips[key])
+                features = ops.narrow(mel.log_mel(ops, samples, encoder.mel_bins))
+                encoded |= zip(group, ops.repeat(whisper.encode, encoder, features))
+        return [encoded[id(item)] for item in audio]
+
+    def clip(self, audio: Any, rate: int) -> Array:
+        if audio is None:
+            raise InputError("Whisper needs audio: a path, a file object, an array, or the result of encode")
+        longest = self.weights.encoder.mel_frames * mel.HOP
+        with Recording(audio, rate) as recording:
+            if len(recording) > longest:  # transformers would drop the rest, silently
+                raise InputError(
+                    f"{recording.name}: {len(recording) / mel.RATE:.2f} s is more than the "
+                    f"{longest / mel.RATE:g} s that the model hears at once; use transcribe or embed"
+                )
+            return recording.whole()
+
+    # Transcription.
+
+    def events(self, audios: Iterable[Any], **options: Any) -> Iterator[Event]:
+        plan = self.plan(whisper_options(**options))
+        width, batch_size = plan.options.width, plan.options.batch_size
+        most = batch_size or (MOST_PLACES if self.ops.on_gpu else CPU_PLACES)
+        places = self.places(most, self.net.context, width, batch_size)
+        return Engine(plan, places).run(audios, partial(self.decoder, plan.rules, width=width))
+
+    def detect_language(self, audio: Any, *, sample_rate: int = 16000) -> dict[str, float]:
+        """Each language's probability, likeliest first, as `transcribe` finds it. Empty for mere silence."""
+        if len(self.languages) == 1:
+            raise InputError("this model knows only English, so it cannot detect a language")
+        plan = self.plan(whisper_options(sample_rate=sample_rate))
+        with Recording(audio, sample_rate) as recording:
+            divide(plan, [take := Take(plan, recording)])
+            Engine(plan, 1).complete([take.detect_language()] if take.lanes else [])
+        return dict(sorted(take.odds.items(), key=lambda item: -item[1]))
+
+    def plan(self, options: Options) -> Plan:
+        """Refuses what this checkpoint cannot do."""
+        encoder, decoder, languages = self.weights.encoder, self.weights.decoder, self.languages
+        token_ids([i for i in options.suppress_tokens if i >= 0], self.net.vocabulary, "suppress_tokens")
+        if encoder.mel_frames != mel.WINDOW_FRAMES:
+            raise InputError("transcribe needs a model that hears 30 s at once; this one has generate only")
+        if len(languages) == 1 and (options.task == "translate" or options.language not in (None, "en")):
+            wish = "translate" if options.task == "translate" else f"transcribe {options.language}"
+            raise InputError(f"this model knows only English and cannot {wish}; use one without .en")
+        if options.language not in (None, *languages):
+            raise InputError(f"this model has no token for the language {options.language}; use large-v3")
+        if options.task == "translate" and encoder.mel_bins == 128 and len(decoder.blocks) <= 4:
+            warnings.warn(
+                "turbo was not trained to translate, and mostly answers in the spoken language; "
+                "use large-v3, medium or small",
+                stacklevel=3,
+            )
+        heads = checkpoint.alignment_heads(self.folder, decoder) if options.word_timestamps else {}
+        passes = Passes(self.ops, self.weights, self.tokenizer.controls, heads)
+        return Plan(passes, self.tokenizer, options, multilingual=len(languages) > 1)
