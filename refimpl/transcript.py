@@ -24,7 +24,7 @@ class Word:
 
 @dataclass
 class Segment:
-    """The fields are openai-whisper's JSON keys."""
+    """The fields are openai-whisper's JSON keys, and then `language` and `channel`."""
 
     id: int
     seek: int  # the first mel frame of the window that it came from
@@ -37,6 +37,8 @@ class Segment:
     compression_ratio: float
     no_speech_prob: float | None  # Voxtral has none
     words: list[Word] | None = None
+    language: str | None = None
+    channel: int | None = None  # 0 or 1, only if the channels were transcribed apart
 
 
 @dataclass

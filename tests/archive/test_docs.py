@@ -6,7 +6,7 @@ from pages import ROOT, blocks, run
 from refimpl import cli
 
 
-@pytest.mark.parametrize("page", ["audio.md", "archives.md"])
+@pytest.mark.parametrize("page", ["subtitles.md", "archives.md"])
 def test_the_examples_of_a_page(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     text = (ROOT / "docs" / page).read_text("utf-8")

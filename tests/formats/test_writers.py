@@ -67,7 +67,7 @@ def test_the_five_formats():
     result = json.loads(PLAIN.render("json"))
     assert list(result) == ["text", "segments", "language"] and "你好" in PLAIN.render("json")
     assert " ".join(result["segments"][0]) == (
-        "id seek start end text tokens temperature avg_logprob compression_ratio no_speech_prob"
+        "id seek start end text tokens temperature avg_logprob compression_ratio no_speech_prob language channel"
     )
     assert TWO["segments"][2]["words"] == [{"word": " six", "start": 9, "end": 9.4, "probability": 1}]
 
