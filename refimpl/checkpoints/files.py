@@ -23,17 +23,20 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path}: expected a JSON object")
     return value
 
 
+def optional_json(folder: Path | None, name: str) -> dict[str, Any]:
+    """Empty if the checkpoint has no such file."""
+    return read_json(folder / name) if folder and (folder / name).exists() else {}
+
+
 def generation_config(folder: Path | None) -> dict[str, Any]:
-    """Empty if the checkpoint has none."""
-    path = folder and folder / "generation_config.json"
-    return read_json(path) if path and path.exists() else {}
+    return optional_json(folder, "generation_config.json")
 
 
 def shard_names(folder: Path) -> list[str]:

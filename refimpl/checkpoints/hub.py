@@ -52,6 +52,21 @@ def cached(repo: str, cache: str | None) -> Path | None:
     return folder if all((folder / name).exists() for name in ["config.json", *shard_names(folder)]) else None
 
 
+def fetch(repo: str, name: str, cache: str | None = None, revision: str | None = None) -> Path:
+    """One file of a hub repo. A cached copy is used without asking the network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    found = try_to_load_from_cache(repo, name, cache, revision)
+    try:
+        return Path(
+            found
+            if isinstance(found, str)
+            else hf_hub_download(repo, name, revision=revision, cache_dir=cache)
+        )
+    except Exception as error:  # the hub's HTTP client has exceptions of its own
+        raise CheckpointError(f"{repo}: {name} could not be downloaded") from error
+
+
 def is_snapshot(folder: Path) -> bool:
     """The hub's cache adds and removes files, but never writes over one."""
     return folder.match("models--*/snapshots/*")

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..audio import Recording
 from ..backend import Ops
+from ..checkpoints.files import generation_config
 from ..checkpoints.loader import Source
 from ..checks import finite, token_ids
 from ..embedding.embedder import AudioEmbedder
@@ -23,6 +24,7 @@ from ..transcription.languages import CODES
 from ..transcription.transcriber import Transcriber
 from . import checkpoint
 from .checks import whisper_options
+from .defaults import default_options
 from .longform import Engine
 from .options import Options
 from .passes import Passes
@@ -49,6 +51,11 @@ class Whisper(Transcriber, AudioEmbedder):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.folder, self.net.vocabulary, self.cache_dir)
+
+    @cached_property
+    def default_options(self) -> dict[str, Any]:
+        """The options of `transcribe` that a fine-tune's generation_config.json sets. The caller's win."""
+        return default_options(generation_config(self.folder), self.config, self.tokenizer)
 
     @property
     def languages(self) -> list[str]:

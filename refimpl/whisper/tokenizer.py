@@ -1,11 +1,13 @@
 """Whisper's byte-level BPE, and the layout of its control tokens."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoints.files import read_json
+from ..checkpoints.files import generation_config, optional_json, read_json
+from ..checkpoints.hub import fetch
 from ..errors import CheckpointError
 
 PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
@@ -23,7 +25,7 @@ NOTES = "♩♪♫♬♭♮♯"
 
 
 class Controls(NamedTuple):
-    """Ids run: text, `eot`, `sot`, the languages, six more controls, then the times from `zero`."""
+    """Ids run: text, `eot`, `sot`, the languages, six more controls, the timestamps, then added tokens."""
 
     eot: int
     sot: int
@@ -43,6 +45,17 @@ class Controls(NamedTuple):
     def languages(self) -> range:
         return range(self.sot + 1, self.translate)
 
+    @property
+    def timestamp_end(self) -> int:
+        """One past the last timestamp. The tokens that a fine-tune added start here."""
+        return self.timestamp_begin + TIMES
+
+    def is_timestamp(self, token: int) -> bool:
+        return self.timestamp_begin <= token < self.timestamp_end
+
+    def is_text(self, token: int) -> bool:
+        return token < self.eot or token >= self.timestamp_end
+
 
 # By vocabulary size: .en, multilingual, and v3 with Cantonese. The ids in config.json are often wrong.
 ENGLISH_ONLY = 51864
@@ -53,38 +66,54 @@ PUBLISHED = {
 }
 
 
-def find_controls(folder: Path | None, size: int) -> Controls:
-    if size in PUBLISHED:
-        return PUBLISHED[size]
-    if folder and (folder / "tokenizer.json").exists():  # a fine-tune that changed its vocabulary
-        added = read_json(folder / "tokenizer.json").get("added_tokens") or ()
-        ids = {token["content"]: token["id"] for token in added}
-        if {"<|endoftext|>", "<|notimestamps|>"} <= set(ids) and ids["<|notimestamps|>"] + TIMES < size:
-            return Controls.between(ids["<|endoftext|>"], ids["<|notimestamps|>"])
-    raise CheckpointError(
-        f"{folder}: a vocabulary of {size} is not Whisper's, and no tokenizer.json places its control tokens"
-    )
+class Vocabulary(NamedTuple):
+    """What a checkpoint's tokenizer files hold. All are empty if it has none."""
+
+    ids: dict[str, int]  # the BPE's tokens, as `spell` writes them
+    added: dict[str, int]  # the control tokens, the times, and whatever a fine-tune added
+    special: set[str]  # the added tokens that decode to nothing
 
 
-def vocabulary_file(folder: Path | None, size: int, cache: str | None) -> Path:
-    """vocab.json comes first, since it is a third as long. All sizes of a kind share their text tokens."""
-    for name in ("vocab.json", "tokenizer.json"):
-        if folder and (folder / name).exists():
-            return folder / name
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    repo = "openai/whisper-tiny" + ".en" * (size == ENGLISH_ONLY)
+def read_vocabulary(folder: Path | None) -> Vocabulary:
+    """tokenizer.json wins, as in transformers, which leaves older files stale when it saves over them."""
     try:
-        cached = try_to_load_from_cache(repo, "vocab.json", cache) or try_to_load_from_cache(
-            repo, "vocab.json"
-        )
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(repo, "vocab.json", cache_dir=cache)
-        )
-    except Exception as error:  # the hub's HTTP client has exceptions of its own
+        if content := optional_json(folder, "tokenizer.json"):
+            ids, listed = content["model"]["vocab"], content.get("added_tokens") or ()
+            added = {token["content"]: token["id"] for token in listed}
+            special = {token["content"] for token in listed if token.get("special")}
+        else:
+            ids, added = optional_json(folder, "vocab.json"), optional_json(folder, "added_tokens.json")
+            special = set()
+        if {*map(type, ids.values()), *map(type, added.values())} - {int} or set(map(type, added)) - {str}:
+            raise TypeError("tokens must be text, and ids whole numbers")
+    except (KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{folder}: its tokenizer is not a BPE vocabulary ({error!r})") from error
+    return Vocabulary(ids, added, special)
+
+
+def find_controls(folder: Path | None, vocabulary: Vocabulary, size: int) -> Controls:
+    """The size decides only if the tokenizer files do not: one added token gives tiny the size of v3."""
+    eot = vocabulary.added.get("<|endoftext|>", vocabulary.ids.get("<|endoftext|>"))
+    no_timestamps = vocabulary.added.get("<|notimestamps|>")
+    controls = Controls.between(eot, no_timestamps) if eot and no_timestamps else PUBLISHED.get(size)
+    if controls is None or controls.timestamp_end > size:
         raise CheckpointError(
-            f"{folder}: no tokenizer.json or vocab.json, and that of {repo} could not be downloaded"
-        ) from error
+            f"{folder}: a vocabulary of {size} is not Whisper's, and no tokenizer.json places its control "
+            f"tokens and {TIMES} timestamps within it"
+        )
+    stated = generation_config(folder).get("no_timestamps_token_id")
+    if stated not in (None, controls.no_timestamps):
+        raise CheckpointError(
+            f"{folder}: generation_config.json has no_timestamps_token_id {stated!r}, but the vocabulary "
+            f"implies {controls.no_timestamps}; save the model's own tokenizer beside it"
+        )
+    for token, i in vocabulary.added.items():
+        if (
+            controls.timestamp_begin <= i < controls.timestamp_end
+            and not token[2:-2].replace(".", "").isdigit()
+        ):
+            raise CheckpointError(f"{folder}: the added token {token!r} has the id of a timestamp, {i}")
+    return controls
 
 
 def spell(text: bytes) -> str:
@@ -99,17 +128,22 @@ class Tokenizer:
     """Decoding is a look-up. tiktoken is slow to start, so it waits for a prompt to encode."""
 
     def __init__(self, folder: Path | None, size: int, cache: str | None = None) -> None:
-        self.controls = find_controls(folder, size)
-        path, count = vocabulary_file(folder, size, cache), self.controls.eot
-        content = read_json(path)
-        try:
-            ids = content if path.name == "vocab.json" else content["model"]["vocab"]
-            self.ids: dict[str, int] = {token: i for token, i in ids.items() if i < count}
-        except (KeyError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{path}: not a BPE vocabulary") from error
+        vocabulary = read_vocabulary(folder)
+        self.controls = controls = find_controls(folder, vocabulary, size)
+        # All sizes of a kind share their text tokens, so a checkpoint that has none borrows tiny's.
+        repo = "openai/whisper-tiny" + ".en" * (controls.eot == PUBLISHED[ENGLISH_ONLY].eot)
+        ids = vocabulary.ids or read_json(fetch(repo, "vocab.json", cache))
+        self.ids: dict[str, int] = {token: i for token, i in ids.items() if i < controls.eot}
         self.tokens = {i: token for token, i in self.ids.items()}
-        if len(self.tokens) < count - 1:  # the last multilingual token is empty, and some files leave it out
-            raise CheckpointError(f"{path}: it has {len(self.tokens)} text tokens, but the model has {count}")
+        if len(self.tokens) < controls.eot - 1:  # some files leave out the last token, which is empty
+            raise CheckpointError(
+                f"{folder}: its tokenizer has {len(self.tokens)} text tokens, not {controls.eot}"
+            )
+        extra = {token: i for token, i in vocabulary.added.items() if controls.timestamp_end <= i < size}
+        self.added = {token: i for token, i in extra.items() if token and token not in vocabulary.special}
+        self.tokens |= {i: spell(token.encode(errors="ignore")) for token, i in self.added.items()}
+        # Rows that only pad the embedding matrix, and that the model must not emit.
+        self.unused = sorted(set(range(controls.timestamp_end, size)) - set(extra.values()))
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """Control tokens and times add nothing."""
@@ -121,7 +155,11 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: "<|endoftext|>" is spelled out, and is never the control token."""
-        return self.bpe.encode_ordinary(text)
+        added = "|".join(map(re.escape, sorted(self.added, key=len, reverse=True)))
+        ids: list[int] = []
+        for part in re.split(f"({added})", text) if added else [text]:
+            ids += [self.added[part]] if part in self.added else self.bpe.encode_ordinary(part)
+        return ids
 
     @cached_property
     def bpe(self) -> Any:

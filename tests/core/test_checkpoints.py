@@ -213,5 +213,5 @@ def test_unknown_backends_and_dtypes(folder, choice):
 
 def test_a_tokenizer_with_no_control_tokens_is_named(folder):
     (folder / "tokenizer.json").write_text("{}")
-    with pytest.raises(CheckpointError, match="places its control tokens"):
+    with pytest.raises(CheckpointError, match="places its control"):
         refimpl.load(folder, "numpy").transcribe(np.zeros(16000))
