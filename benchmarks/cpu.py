@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import soundfile
 from threadpoolctl import threadpool_info
-from whisper_accuracy import long_file
+from whisper_parity import long_file
 
 PEERS = Path(__file__).parent / "peers"
 PEER = PEERS / "on_cpu.py"

@@ -9,7 +9,7 @@ import csv
 import sys
 from pathlib import Path
 
-from whisper_accuracy import word_error_rate
+from whisper_parity import word_error_rate
 
 import refimpl
 

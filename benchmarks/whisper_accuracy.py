@@ -1,111 +1,103 @@
-"""Whisper's transcripts against openai-whisper's, on LibriSpeech utterances joined into one long file.
+"""Whisper's transcripts against its peers', on the recordings that whisper_recordings.py builds.
 
-    python benchmarks/whisper_accuracy.py wer FOLDER tiny base small
-    python benchmarks/whisper_accuracy.py parity FOLDER tiny base
+    python benchmarks/whisper_accuracy.py FOLDER/test base
 
-FOLDER holds 16 kHz files and manifest.tsv, with the columns file and text. Needs the `bench` extra.
+Every system is greedy and float32, is not told the language, and is otherwise at its defaults;
+faster-whisper has its VAD on. The peers' results are kept in FOLDER. Needs the `bench` extra.
 """
 
 import argparse
-import csv
-import hashlib
 import json
+import time
+import warnings
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
-import numpy as np
+import jiwer
 import soundfile
 
-import refimpl
-
-PARITY = {
-    "greedy": {},
-    "words": {"word_timestamps": True},
-    "beam": {"beam_size": 5},
-    "options": {
-        "word_timestamps": True,
-        "hallucination_silence_threshold": 0.5,
-        "initial_prompt": "A lecture on poisons.",
-        "carry_initial_prompt": True,
-        "clip_timestamps": "3,50,100.5,140",
-    },
-}
+PEERS = ["openai-whisper", "faster-whisper", "faster-whisper-batched"]
+TOLERANCE = 0.25  # seconds by which the middle of a word may lie outside all speech
 
 
-def long_file(folder, first=0):
-    with (folder / "manifest.tsv").open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
-    rows = rows[first:] + rows[:first]
-    samples = np.concatenate([soundfile.read(folder / row["file"], dtype="float32")[0] for row in rows])
-    return samples, " ".join(row["text"] for row in rows)
+@cache
+def load(system, size, folder):
+    """A function from samples and options to segments, as dictionaries."""
+    if system == "refimpl":
+        import refimpl
+
+        model = refimpl.load(size)
+        return lambda samples, **options: model.transcribe(samples, **options).to_dict()["segments"]
+    if system == "openai-whisper":
+        from peers import openai_whisper
+
+        model = openai_whisper.load(size)
+        return lambda samples, **options: openai_whisper.transcribe(model, samples, **options)["segments"]
+    from dataclasses import asdict
+
+    from faster_whisper import BatchedInferencePipeline
+    from peers import on_cpu
+
+    if not (converted := folder.parent / f"ctranslate2-{size}").exists():
+        on_cpu.convert(size, str(converted))
+    model = on_cpu.load_faster_whisper(str(converted))
+    model = BatchedInferencePipeline(model) if system.endswith("batched") else model
+    greedy = {"beam_size": 1, "best_of": 1, "vad_filter": True}
+    return lambda samples, **options: list(map(asdict, model.transcribe(samples, **greedy, **options)[0]))
 
 
-def peer(size, samples, cache, **options):
-    key = hashlib.sha256(samples.tobytes() + json.dumps(options, sort_keys=True).encode()).hexdigest()[:12]
-    path = cache and cache / f"{size}-{key}.json"
-    if path and path.exists():
-        return json.loads(path.read_text())
-    from peers import openai_whisper
-
-    result = openai_whisper.transcribe(openai_whisper.load(size), samples, **options)
-    if path:
-        path.write_text(json.dumps(result))
-    return result
+def result(system, size, folder, entry, options):
+    path = folder / f"{system}-{size}" / (entry["file"] + ".json")
+    if system == "refimpl" or not path.exists():
+        transcribe, start = load(system, size, folder), time.process_time()
+        samples = soundfile.read(folder / entry["file"], dtype="float32")[0]
+        segments = transcribe(samples, **{"word_timestamps": entry["set"] == "meetings", **options})
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps({"segments": segments, "cpu_seconds": time.process_time() - start}))
+    return json.loads(path.read_text())
 
 
-def word_error_rate(reference, text):
-    import jiwer
-    from whisper.normalizers import EnglishTextNormalizer
+@cache
+def normaliser(english):
+    from whisper.normalizers import BasicTextNormalizer, EnglishTextNormalizer
 
-    return round(100 * jiwer.wer(*map(EnglishTextNormalizer(), (reference, text))), 2)
+    return EnglishTextNormalizer() if english else BasicTextNormalizer(remove_diacritics=True)
 
 
-def differences(ours, theirs):
-    if [segment.tokens for segment in ours] != [segment["tokens"] for segment in theirs]:
-        return {"same_tokens": False}
-    segments = list(zip(ours, theirs))
-    words = [pair for a, b in segments for pair in zip(a.words or [], b.get("words", []), strict=True)]
-
-    def worst(pairs, *keys):
-        return round(max((abs(getattr(a, key) - b[key]) for a, b in pairs for key in keys), default=0), 6)
-
-    return {
-        "same_tokens": True,
-        "segments": len(segments),
-        "segment_seconds": worst(segments, "start", "end"),
-        "scores": worst(segments, "avg_logprob", "no_speech_prob", "compression_ratio"),
-        "same_words": all(a.word == b["word"] for a, b in words),
-        "words": len(words),
-        "word_seconds": worst(words, "start", "end"),
-    }
+def errors(entry, segments):
+    """Errors and words. The meetings have no transcript: their errors are words where nobody speaks."""
+    turns = entry["turns"]
+    if entry["set"] == "meetings":
+        middles = [(word["start"] + word["end"]) / 2 for segment in segments for word in segment["words"]]
+        inside = [any(t["start"] - TOLERANCE <= m <= t["end"] + TOLERANCE for t in turns) for m in middles]
+        return inside.count(False), len(inside)
+    normalise = normaliser(all(turn["language"] == "en" for turn in turns))
+    reference, text = (normalise(" ".join(part["text"] for part in parts)) for parts in (turns, segments))
+    counts = jiwer.process_words(reference or "nothing", text if reference else "nothing " + text)
+    return counts.substitutions + counts.deletions + counts.insertions, len(reference.split())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("check", choices=["wer", "parity"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("sizes", nargs="+")
-    parser.add_argument("--cases", nargs="+", choices=PARITY, default=list(PARITY))
-    parser.add_argument("--first", type=int, default=0, help="start at this utterance, and wrap around")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--dtype")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps openai-whisper's results")
+    parser.add_argument("--systems", nargs="+", default=["refimpl", *PEERS])
+    parser.add_argument("--sets", nargs="+")
+    parser.add_argument("--options", type=json.loads, default={}, help="refimpl's, as JSON")
     args = parser.parse_args()
-    samples, reference = long_file(args.folder, args.first)
+    warnings.simplefilter("ignore")
+    manifest = json.loads((args.folder / "manifest.json").read_text())
     for size in args.sizes:
-        model = refimpl.load(size, args.backend, args.dtype)
-        if args.check == "wer":
-            ours, theirs = (
-                model.transcribe(samples, language="en"),
-                peer(size, samples, args.cache, language="en"),
-            )
-            rates = [word_error_rate(reference, text) for text in (ours.text, theirs["text"])]
-            print(json.dumps({"model": size, "refimpl": rates[0], "openai-whisper": rates[1]}), flush=True)
-            continue
-        for case in args.cases:
-            options = {"temperature": 0.0, **PARITY[case]}
-            ours = model.transcribe(samples, sequential=True, **options).segments
-            theirs = peer(size, samples, args.cache, **options)["segments"]
-            print(json.dumps({"model": size, "case": case, **differences(ours, theirs)}), flush=True)
+        for system in args.systems:
+            totals, seconds = defaultdict(lambda: (0, 0)), 0
+            for entry in (entry for entry in manifest if not args.sets or entry["set"] in args.sets):
+                got = result(system, size, args.folder, entry, args.options if system == "refimpl" else {})
+                wrong, words = errors(entry, got["segments"])
+                totals[entry["set"]] = totals[entry["set"]][0] + wrong, totals[entry["set"]][1] + words
+                seconds += got["cpu_seconds"]
+            rates = {name: round(100 * wrong / max(words, 1), 1) for name, (wrong, words) in totals.items()}
+            print(json.dumps({"model": size, "system": system, **rates, "cpu_s": round(seconds)}), flush=True)
 
 
 if __name__ == "__main__":

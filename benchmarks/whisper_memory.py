@@ -2,7 +2,7 @@
 
 python benchmarks/whisper_memory.py FOLDER --model tiny --minutes 10 180
 
-FOLDER is as for whisper_accuracy.py.
+FOLDER is as for whisper_parity.py.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import soundfile
-from whisper_accuracy import long_file
+from whisper_parity import long_file
 
 
 def measure(samples, minutes, model, backend):
