@@ -128,12 +128,12 @@ class Run:
             args.backend = ops.name if args.backend == "auto" else args.backend
             note(f"using Whisper {args.model} on {args.backend}; choose another with --model")
         model = load_model(args, "events")
-        if hasattr(args, INCREMENT) or (model.family == "Whisper" and "temperature" in options):
+        if hasattr(args, INCREMENT) or (model.has_temperature_fallback and "temperature" in options):
             steps = self.temperatures()
             options["temperature"] = steps if len(steps) > 1 else steps[0]
         # Lines are timed by their words. Voxtral has no word times, and refuses only to highlight.
         laid_out = any(self.layout.values()) and {"srt", "vtt"} & set(self.formats)
-        if laid_out and (model.family == "Whisper" or self.layout.get("highlight_words")):
+        if laid_out and (model.has_word_timestamps or self.layout.get("highlight_words")):
             options.setdefault("word_timestamps", True)
         return model
 

@@ -14,6 +14,9 @@ from ..transcript import Event, Segment, Transcript
 class Transcriber:
     """`progress` shows a bar on standard error; by default, only for long work in a terminal."""
 
+    has_word_timestamps = False
+    has_temperature_fallback = False  # whether `temperature` may be a series to retry with
+
     def events(self, audios: Iterable[Any], **options: Any) -> Iterator[Event]:
         """Takes inputs lazily, batches across them, and turns one input's failure into an event."""
         raise NotImplementedError

@@ -36,6 +36,7 @@ CPU_PLACES = 8  # ten minutes nearly fill this many, so longer audio takes littl
 
 class Whisper(Transcriber, AudioEmbedder):
     family = "Whisper"
+    has_word_timestamps = has_temperature_fallback = True
     half = "float16"
     weights: whisper.Whisper
 

@@ -26,7 +26,7 @@ CLIPS = Path(__file__).parents[1] / "clips"
 class Parrot:
     """Says each input's name, and finishes the last first. It shows what the command asks of a model."""
 
-    family = "Whisper"
+    has_word_timestamps = has_temperature_fallback = True
 
     def __init__(self):
         self.loads, self.heard, self.after_segment = [], [], lambda: None
