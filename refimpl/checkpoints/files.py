@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Container
+import re
+from collections.abc import Collection, Container
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,35 @@ from ..errors import CheckpointError
 from ..reference.weights import Array
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+TOKENIZERS = ["tokenizer.json", "vocab.json"]
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+ORIGINAL = "load the model that it was converted from, such as large-v3"
+OTHER_FORMATS = {  # by a pattern for one of its files
+    r"model\.bin": f"a CTranslate2 (faster-whisper) model; {ORIGINAL}",
+    r".*ggml.*\.bin|.*\.gguf": f"a ggml (whisper.cpp) model; {ORIGINAL}",
+    r"adapter_model\.bin": "a pickled adapter, which is never loaded; save it with peft as safetensors",
+    r"(?!training_args).*\.(bin|pth|ckpt)": (
+        "a pickled checkpoint (.bin), which is never loaded; save it with transformers as safetensors"
+    ),
+    r".*\.pt": (
+        "a pickled openai-whisper checkpoint (.pt), which is never loaded; give a size such as large-v3, "
+        "or convert a fine-tune with transformers' convert_openai_to_hf.py"
+    ),
+    r"weights\.(npz|safetensors)": f"an MLX model; {ORIGINAL}",
+    r".*\.onnx": f"an ONNX model; {ORIGINAL}",
+}
+
+
+def refuse_other_formats(origin: object, names: Collection[str]) -> None:
+    """Given the files of a folder or repo, names its format unless it has the safetensors that we read."""
+    if ADAPTER_CONFIG in names and ADAPTER not in names:
+        names = [name for name in names if name.startswith("adapter_")]
+    if not {SINGLE, INDEX, ADAPTER}.intersection(names):
+        for pattern, what in OTHER_FORMATS.items():
+            if any(re.fullmatch(pattern, name) for name in names):
+                raise CheckpointError(f"{origin}: this is {what}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,8 +70,10 @@ def generation_config(folder: Path | None) -> dict[str, Any]:
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights. Others, such as a consolidated second copy, are never opened."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+    if (folder / SINGLE).exists():  # it wins over an index, as in transformers
         return [SINGLE]
+    if not (folder / INDEX).exists():
+        return []
     shards = read_json(folder / INDEX).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
     if not names or any(Path(str(name)).name != name for name in names):
@@ -90,13 +121,7 @@ class Tensors:
     def __init__(self, folder: Path, immutable: bool = False) -> None:
         self.origin, self.immutable = str(folder), immutable
         self.mapping = cache(lambda path: np.asarray(np.memmap(path, mode="c")))
-        shards = shard_names(folder)
-        if not (folder / shards[0]).exists() and any(
-            path.suffix in (".bin", ".pt", ".pth", ".ckpt") for path in folder.iterdir()
-        ):
-            raise CheckpointError(
-                f"{folder}: no {shards[0]}; pickled weights are never loaded, so save them as safetensors"
-            )
+        shards = shard_names(folder) or [SINGLE]
         self.entries = {
             name: entry for shard in shards for name, entry in read_header(folder / shard).items()
         }

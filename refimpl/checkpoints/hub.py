@@ -2,11 +2,13 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from ..errors import CheckpointError
-from .files import INDEX, SINGLE, shard_names
+from ..errors import CheckpointError, RefimplError
+from .files import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, TOKENIZERS, refuse_other_formats, shard_names
 
 SIZES = ("tiny", "base", "small", "medium")
 ALIASES = {
@@ -15,56 +17,33 @@ ALIASES = {
     "large-v1": "openai/whisper-large",
     "large": "openai/whisper-large-v3",
     "turbo": "openai/whisper-large-v3-turbo",
+    **{name: f"distil-whisper/{name}" for name in ("distil-large-v3", "distil-large-v3.5")},
     "voxtral-mini": "mistralai/Voxtral-Mini-3B-2507",
     "voxtral-small": "mistralai/Voxtral-Small-24B-2507",
 }
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "vocab.json", "tekken.json", INDEX]
+CONFIGS = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+SMALL_FILES = [*CONFIGS, ADAPTER_CONFIG, *TOKENIZERS, "added_tokens.json", "tekken.json", INDEX]
+WANTED = [*SMALL_FILES, SINGLE, ADAPTER]
+Check = Callable[[Path], object]
 
 
-def locate(name: str | os.PathLike[str], check: Callable[[Path], object], cache: str | None = None) -> Path:
+def locate(name: str | os.PathLike[str], check: Check, cache: str | None, revision: str = "main") -> Path:
     """`check` sees the folder before its weights are fetched, and may refuse it."""
-    path = Path(os.path.expanduser(name))
+    path, repo = Path(os.path.expanduser(name)), ALIASES.get(str(name), str(name))
     # A folder of outputs that happens to be called "base" must not hide the model of that name.
-    if path.is_dir() and (name not in ALIASES or (path / "config.json").exists()):
+    if path.exists() and (name not in ALIASES or any(path.glob("*config.json"))):
+        refuse_other_formats(name, os.listdir(path) if path.is_dir() else [path.name])
+        if not path.is_dir():
+            raise CheckpointError(
+                f"{name}: give the folder that holds config.json and the safetensors weights"
+            )
         return path
-    if path.is_file() and name not in ALIASES:
-        raise CheckpointError(f"{name}: give the folder that holds config.json and the safetensors weights")
-    repo = ALIASES.get(str(name), str(name))
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo):
         raise CheckpointError(
             f"{name}: no such folder or model; give a folder, a hub name such as openai/whisper-base, "
             f"or one of {', '.join(ALIASES)}"
         )
-    return cached(repo, cache) or download(repo, check, cache)
-
-
-def cached(repo: str, cache: str | None) -> Path | None:
-    """A complete earlier download. Weights are fetched last, so they vouch for the small files.
-
-    This follows the cache's documented layout, since importing the hub's client is a tenth of a short run.
-    """
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    root = Path(cache or HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    if not (root / "refs" / "main").is_file():
-        return None
-    folder = root / "snapshots" / (root / "refs" / "main").read_text().strip()
-    return folder if all((folder / name).exists() for name in ["config.json", *shard_names(folder)]) else None
-
-
-def fetch(repo: str, name: str, cache: str | None = None, revision: str | None = None) -> Path:
-    """One file of a hub repo. A cached copy is used without asking the network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    found = try_to_load_from_cache(repo, name, cache, revision)
-    try:
-        return Path(
-            found
-            if isinstance(found, str)
-            else hf_hub_download(repo, name, revision=revision, cache_dir=cache)
-        )
-    except Exception as error:  # the hub's HTTP client has exceptions of its own
-        raise CheckpointError(f"{repo}: {name} could not be downloaded") from error
+    return snapshot(repo, check, cache, revision)
 
 
 def is_snapshot(folder: Path) -> bool:
@@ -72,24 +51,71 @@ def is_snapshot(folder: Path) -> bool:
     return folder.match("models--*/snapshots/*")
 
 
-def download(repo: str, check: Callable[[Path], object], cache: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def snapshot(repo: str, check: Check, cache: str | None, revision: str) -> Path:
+    """The cached revision, completed if another library fetched only part of it; or else the newest."""
+    import huggingface_hub as hub
 
+    folder, names = None, []
     try:
-        folder = Path(snapshot_download(repo, allow_patterns=SMALL_FILES, cache_dir=cache))
-        check(folder)
-        snapshot_download(repo, allow_patterns=shard_names(folder), cache_dir=cache)
-    except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{repo}: this model is gated; accept its terms on huggingface.co, then run `hf auth login`"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(f"{repo}: no such folder, and no such public model on the hub") from error
-    except CheckpointError:
+        # Each is a path, a marker that the repo has no such file, or None if the cache does not know.
+        known = {name: hub.try_to_load_from_cache(repo, name, cache, revision) for name in WANTED}
+        found = next((Path(path).parent for path in known.values() if isinstance(path, str)), None)
+        if found and all((found / name).exists() for name in shard_names(found) or [ADAPTER]):
+            if None not in known.values():
+                return found
+            folder, revision = found, found.name
+        names = [file.rfilename for file in hub.model_info(repo, revision=revision, timeout=5).siblings or ()]
+        return download(repo, names, check, cache, revision)
+    except RefimplError:
         raise
     except Exception as error:  # the hub's HTTP client has exceptions of its own, which change with it
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise CheckpointError(f"{repo}: no such folder, and the download failed: {cause}") from error
-    if not (folder / shard_names(folder)[0]).exists():
-        raise CheckpointError(f"{repo}: it has no {SINGLE}, and pickled weights are never loaded")
+        if not folder:
+            raise hub_error(repo, error) from error
+        if names or known["generation_config.json"] is None:
+            warnings.warn(f"the cached copy may lack files: {hub_error(repo, error)}", stacklevel=2)
+        return folder
+
+
+def download(repo: str, names: list[str], check: Check, cache: str | None, revision: str) -> Path:
+    """One file at a time and in this thread, so that each has a bar of bytes and Ctrl-C stops it."""
+    from huggingface_hub import hf_hub_download
+
+    refuse_other_formats(repo, names)
+    if "config.json" not in names and ADAPTER_CONFIG not in names:
+        raise CheckpointError(f"{repo}: it has no config.json, so it is not in transformers' format")
+    for name in (name for name in SMALL_FILES if name in names):
+        folder = Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache)).parent
+        revision = folder.name  # the commit, so that every file comes from the same one
+    if "config.json" in names:
+        check(folder)
+    for name in ([SINGLE] if SINGLE in names else shard_names(folder)) + [ADAPTER] * (ADAPTER in names):
+        hf_hub_download(repo, name, revision=revision, cache_dir=cache)
+    with suppress(OSError):  # the client leaves these markers after a 404 from the hub, but not from a mirror
+        (absent := folder.parents[1] / ".no_exist" / revision).mkdir(parents=True, exist_ok=True)
+        for name in set(WANTED) - set(names):
+            (absent / name).touch()
     return folder
+
+
+def fetch(repo: str, name: str, cache: str | None = None, revision: str | None = None) -> Path:
+    """One file of a hub repo. A cached copy is used without asking the network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(found := try_to_load_from_cache(repo, name, cache, revision), str):
+        return Path(found)
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache))
+    except Exception as error:
+        raise hub_error(f"{repo}/{name}", error) from error
+
+
+def hub_error(name: str, error: Exception) -> CheckpointError:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        cause = "this model is gated; accept its terms on huggingface.co, then run `hf auth login`"
+    elif isinstance(error, RepositoryNotFoundError):
+        cause = "no such folder, and no such public model on the hub"
+    else:
+        cause = "the download failed: " + str(error.__cause__ or error).strip().partition("\n")[0]
+    return CheckpointError(f"{name}: {cause}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..checkpoints.files import generation_config, optional_json, read_json
 from ..checkpoints.hub import fetch
-from ..errors import CheckpointError
+from ..errors import CheckpointError, InputError
 
 PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 TIMES = 1501  # timestamp tokens, 0.02 s apart
@@ -157,8 +157,11 @@ class Tokenizer:
         """Text stays text: "<|endoftext|>" is spelled out, and is never the control token."""
         added = "|".join(map(re.escape, sorted(self.added, key=len, reverse=True)))
         ids: list[int] = []
-        for part in re.split(f"({added})", text) if added else [text]:
-            ids += [self.added[part]] if part in self.added else self.bpe.encode_ordinary(part)
+        try:
+            for part in re.split(f"({added})", text) if added else [text]:
+                ids += [self.added[part]] if part in self.added else self.bpe.encode(part)
+        except ValueError as error:  # the pattern gives up on an enormous run of white space
+            raise InputError(f"a text of {len(text)} characters cannot be tokenized ({error})") from error
         return ids
 
     @cached_property

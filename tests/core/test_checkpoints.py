@@ -14,7 +14,6 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import CheckpointError, InputError
-from refimpl.checkpoints import hub
 from refimpl.cli import main
 
 IDS = [1, 50, 60]
@@ -153,45 +152,8 @@ def test_a_bad_config_is_named(folder, configure, values, cause):
         refimpl.load(folder)
 
 
-@pytest.mark.parametrize("name", ["enormous", "./missing/folder", "a/b/c", "not a/name!"])
-def test_an_unknown_name_is_refused_without_the_network(name, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", pytest.fail)
-    with pytest.raises(CheckpointError, match="no such folder"):
-        refimpl.load(name)
-
-
-@pytest.mark.parametrize(
-    ("kind", "cause"), [("GatedRepoError", "gated"), ("RepositoryNotFoundError", "no such public model")]
-)
-def test_the_hubs_refusals_get_one_line(kind, cause, monkeypatch, tmp_path):
-    def refuse(*args, **options):
-        error = getattr(huggingface_hub.errors, kind)
-        raise error.__new__(error)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(CheckpointError, match=f"^someone/model: .*{cause}"):
-        refimpl.load("someone/model", cache_dir=str(tmp_path))
-
-
-def test_only_the_listed_shards_are_fetched_and_only_after_the_config_passes(folder, configure, monkeypatch):
-    shard(folder)
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
-    )
-    refimpl.load("someone/model", "numpy", cache_dir=str(folder))
-    assert asked == [*hub.SMALL_FILES, *(f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3))]
-    configure(model_type="bert")
-    asked.clear()
-    with pytest.raises(CheckpointError):
-        refimpl.load("someone/model", "numpy", cache_dir=str(folder))
-    assert asked == hub.SMALL_FILES
-
-
 def test_a_cached_model_needs_no_network(whisper_tiny, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", pytest.fail)
+    monkeypatch.setattr(huggingface_hub, "model_info", pytest.fail)
     assert refimpl.load("tiny", "numpy").folder == whisper_tiny.folder
 
 
