@@ -9,6 +9,10 @@ class InputError(RefimplError, ValueError):
     """Audio, tokens or an option cannot be used."""
 
 
+class AudioTooLongError(InputError):
+    """Audio is longer than the limit."""
+
+
 class CheckpointError(RefimplError, ValueError):
     """A model cannot be found, read or supported."""
 

@@ -66,9 +66,13 @@ def encode(kind, samples, rate, *, video=0, delay=0, tracks=1, options=None, qua
             picture.pts = i
             packets += pictures.encode(picture)
         for i, stream in enumerate(streams):  # only the first track has sound
-            frame = av.AudioFrame.from_ndarray(planes * (i == 0), "fltp", layout)
-            frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), delay * rate
-            packets += [*stream.encode(frame), *stream.encode()]
+            for start in range(0, planes.shape[1], 16384):  # PyAV 19.2 fails on some far longer frames
+                frame = av.AudioFrame.from_ndarray(
+                    planes[:, start : start + 16384] * (i == 0), "fltp", layout
+                )
+                frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), delay * rate + start
+                packets += stream.encode(frame)
+            packets += stream.encode()
         packets += pictures.encode() if video else []
         out.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
     return file.getvalue()

@@ -1,8 +1,6 @@
 """Decodes any file that FFmpeg knows, through PyAV, to blocks of 16 kHz mono float32."""
 
-import itertools
-import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import av
@@ -11,6 +9,8 @@ import numpy as np
 from ..errors import InputError
 from .joins import split
 from .parts import opened
+from .recording import Decoded
+from .resampling import resampled
 from .samples import SAMPLE_RATE, Mixer, Samples, to_float
 from .timeline import Timeline
 from .track import NoAudioError, frames_of, lacks_audio
@@ -18,7 +18,7 @@ from .track import NoAudioError, frames_of, lacks_audio
 BLOCK = 4  # seconds. Packets are so short that numpy's overhead on each would exceed their decoding.
 
 
-def decode(audio: Any, name: str) -> Generator[Samples, None, None]:
+def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) -> Decoded:
     timeline = Timeline(name)
     try:
         with opened(audio, name) as whole:
@@ -35,7 +35,7 @@ def decode(audio: Any, name: str) -> Generator[Samples, None, None]:
     if failures and not timeline.now:
         raise InputError(f"{name}: {failures[0]}") from failures[0]
     if timeline.losses:
-        warnings.warn(timeline.report(), stacklevel=2)
+        yield UserWarning(timeline.report())
 
 
 def fault_in(path: str) -> InputError | None:
@@ -64,7 +64,7 @@ def blocks(frames: Iterable[av.AudioFrame | float]) -> Iterator[tuple[int, Sampl
         if isinstance(frame, float):
             yield from drain()
             for left in range(round(frame * rate), 0, -BLOCK * rate):
-                yield rate, np.zeros(min(left, BLOCK * rate), np.float32)
+                yield rate, np.zeros((1, min(left, BLOCK * rate)), np.float32)
             continue
         frame.pts = None  # or the fifo insists that frames abut
         try:
@@ -77,19 +77,3 @@ def blocks(frames: Iterable[av.AudioFrame | float]) -> Iterator[tuple[int, Sampl
         if fifo.samples >= BLOCK * rate:
             yield from drain()
     yield from drain()
-
-
-def resampled(blocks: Iterable[tuple[int, Samples]]) -> Iterator[Samples]:
-    for rate, run in itertools.groupby(blocks, key=lambda block: block[0]):
-        if rate == SAMPLE_RATE:
-            yield from (x for _, x in run)
-            continue
-        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
-        for frame in itertools.chain((as_frame(x, rate) for _, x in run), [None]):  # None flushes
-            yield from (out.to_ndarray()[0] for out in resampler.resample(frame))
-
-
-def as_frame(x: Samples, rate: int) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(x[None], "flt", "mono")
-    frame.sample_rate = rate
-    return frame

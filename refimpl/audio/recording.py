@@ -1,23 +1,26 @@
-"""Audio whole in memory (`read`), or on disk and read by the piece (`Recording`)."""
+"""Audio whole in memory (`read`), or on disk and read by the piece while it is decoded (`Recording`)."""
 
 import io
+import math
 import os
-import tempfile
 import threading
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing, suppress
-from typing import IO, Any, Self
+import warnings
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from typing import Any, Self, TypeAlias
 
-import numpy as np
+from ..errors import AudioTooLongError, InputError
+from .samples import SAMPLE_RATE, Block, Samples, check_rate, from_array, from_chunks, gain_for, peak_of
+from .spool import Spool
 
-from ..errors import InputError
-from .samples import SAMPLE_RATE, Samples, from_array, gain_for, peak_of
+Decoded: TypeAlias = Generator[Block | float | Warning, None, None]  # a float is the stated duration
+MAX_DURATION = 100 * 3600.0  # seconds
+LEAD = 120 * SAMPLE_RATE  # how far a live source is read past what its consumer has asked for
 
-IN_MEMORY = 1 << 22  # bytes: up to a minute of samples never touches the disk
 
-
-def read(audio: Any, sample_rate: int = SAMPLE_RATE) -> Samples:
-    """All of a path, a binary file object or an array, as 16 kHz mono float32.
+def read(audio: object, sample_rate: int = SAMPLE_RATE) -> Samples:
+    """All of a path, bytes, a binary file object or an array, as 16 kHz mono float32.
 
     `sample_rate` is an array's; a file knows its own. An array that needs no change is not copied.
     """
@@ -25,90 +28,146 @@ def read(audio: Any, sample_rate: int = SAMPLE_RATE) -> Samples:
         return recording.whole()
 
 
-def decode_here(audio: Any, name: str) -> Generator[Samples, None, None]:
-    from .decoder import decode
-
-    return decode(audio, name)
-
-
 class Recording:
-    """Takes what `read` takes. A file is decoded once, to a temporary file, so memory is bounded."""
+    """Takes what `read` takes, or an iterator of arrays. Its methods are safe from any thread.
+
+    background: return at once, and grow on a thread (a new one, or that executor's). An iterator always does.
+    live: read a pipe as its bytes arrive, in the background. `raw` bytes are 16 kHz mono s16le.
+    max_duration: in seconds. Samples that a live source has released do not count.
+    in_worker: decode a path in another process, so as not to compete for the GIL.
+    """
 
     def __init__(
         self,
         audio: Any,
         sample_rate: int = SAMPLE_RATE,
-        stop: threading.Event | None = None,
-        decode: Callable[[Any, str], Generator[Samples, None, None]] = decode_here,
+        *,
+        background: bool | Executor = False,
+        live: bool = False,
+        raw: bool = False,
+        max_duration: float = MAX_DURATION,
+        in_worker: bool = False,
     ) -> None:
-        """Setting `stop`, from another thread, abandons the decoding."""
         if isinstance(audio, Mapping) and {"array", "sampling_rate"} <= set(audio):  # a row of `datasets`
             audio, sample_rate = audio["array"], audio["sampling_rate"]
-        if isinstance(audio, bytes | bytearray):
-            audio = io.BytesIO(audio)
-        self.name = name_of(audio)
-        self.samples: Samples | None = None
-        self.length, self.gain, self.lock = 0, 1.0, threading.Lock()
-        self.spool: IO[bytes] = io.BytesIO()
-        if not is_path(audio) and not hasattr(audio, "read"):
-            self.samples = from_array(audio, sample_rate, self.name)
-            self.length = len(self.samples)
-            return
-        try:
-            self.fill(decode(audio, self.name), stop or threading.Event())
-        except BaseException:
-            self.close()
-            raise
+        audio = io.BytesIO(audio) if isinstance(audio, bytes | bytearray) else audio
+        name = os.fsdecode(audio) if is_path(audio) else getattr(audio, "name", None)
+        self.name, self.max_duration = name if isinstance(name, str) else "audio", max_duration
+        self.live = live or is_chunks(audio)
+        self.stated_duration: float | None = None  # seconds; good enough for a progress bar only
+        self.available, self.ended = 0, False  # the samples that can be read now, and whether more will come
+        self.channels = 1  # 2 from the moment that the two channels of a stereo source differ
+        self.on_change: Callable[[], object] = lambda: None  # called after it grows or ends
+        self.error: BaseException | None = None
+        self.changed, self.spool = threading.Condition(), Spool(self.name)
+        self.wanted, self.peak, self.closed = 0.0, 0.0, False
 
-    def fill(self, blocks: Generator[Samples, None, None], stop: threading.Event) -> None:
-        peak = 0.0
-        with closing(blocks):
-            for block in blocks:
-                if stop.is_set():
-                    raise InputError(f"{self.name}: reading was stopped")
-                peak = max(peak, peak_of(block, self.name, SAMPLE_RATE, self.length))
-                self.append(block)
-        self.gain = gain_for(peak, self.name)
+        if is_path(audio) or hasattr(audio, "read"):
+            from . import decoder, worker
 
-    def append(self, block: Samples) -> None:
+            decode = worker.decode if in_worker and is_path(audio) else decoder.decode
+            items = decode(audio, self.name, max_duration, live, raw)
+        elif is_chunks(audio):
+            from .resampling import resampled
+
+            items = resampled(from_chunks(audio, check_rate(sample_rate), self.name))
+        else:
+            self.spool.array = block = from_array(audio, check_rate(sample_rate), self.name)
+            items, background, self.live = (x for x in [block.shape[1] / SAMPLE_RATE, block]), False, False
+        if isinstance(background, Executor):
+            background.submit(self.fill, items)
+        elif background or self.live:
+            threading.Thread(target=self.fill, args=[items], name="refimpl-read", daemon=True).start()
+        else:
+            self.fill(items)
+            self.wait()
+
+    def fill(self, items: Decoded) -> None:
         try:
-            if isinstance(self.spool, io.BytesIO) and 4 * (self.length + len(block)) > IN_MEMORY:
-                held, self.spool = self.spool.getvalue(), tempfile.TemporaryFile()  # noqa: SIM115
-                self.spool.write(held)
-            self.spool.write(block.data)
-            self.spool.flush()
-        except OSError as error:
-            raise InputError(
-                f"{self.name}: its samples cannot be kept in {tempfile.gettempdir()} "
-                f"({error.strerror}); set TMPDIR to a folder with room"
-            ) from error
-        self.length += len(block)
+            with closing(items):
+                while not self.closed and (item := next(items, None)) is not None:
+                    if isinstance(item, Warning):
+                        warnings.warn(item, stacklevel=2)
+                    elif isinstance(item, float):
+                        self.stated_duration = item
+                    else:
+                        self.append(item)
+        except BaseException as error:  # `wait` raises it
+            self.error = self.error or error
+        with self.changed:
+            self.available, self.ended = self.spool.length, True
+            if self.error and not self.live:
+                self.close()
+            self.changed.notify_all()
+        self.on_change()
+
+    def append(self, block: Block) -> None:
+        if self.spool.length + block.shape[1] - self.spool.released > self.max_duration * SAMPLE_RATE:
+            raise too_long(self.name, self.max_duration)
+        peak = max(self.peak, peak_of(block[0], self.name, SAMPLE_RATE, self.spool.length))
+        if (gain := gain_for(peak)) != gain_for(self.peak):
+            cause = f"float samples reach {peak:g}, so they are read as {1 - math.log2(gain):g}-bit values"
+            warnings.warn(f"{self.name}: {cause}", stacklevel=2)
+        with self.changed:
+            self.spool.append(block)
+            self.peak, self.channels = peak, max(self.channels, len(block))
+            if self.live or peak < 4:  # or else the gain is in doubt until the end of the file
+                self.available = self.spool.length
+            self.changed.notify_all()
+        self.on_change()
+        with self.changed:
+            self.changed.wait_for(lambda: not self.live or self.closed or self.available < self.wanted + LEAD)
+
+    def wait(self, count: float = math.inf, timeout: float | None = None) -> int:
+        """Blocks until `count` samples exist or the input ends, and returns how many exist.
+
+        With `timeout=0` it only asks. If decoding failed, this raises the error; a live source first gives
+        the samples that came before it.
+        """
+        with self.changed:
+            self.wanted = max(self.wanted, count)
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.available >= count or self.ended or self.closed, timeout)
+            if self.error and not (self.live and count <= self.available):
+                raise self.error
+            return self.available
 
     def __len__(self) -> int:
-        return self.length
+        """Blocks until the input ends."""
+        return self.wait()
 
-    def read(self, start: int, stop: int) -> Samples:
-        """A new array of `stop - start` samples, zero outside the recording. Safe from any thread."""
-        result = np.zeros(max(stop - start, 0), np.float32)
-        first, last = max(start, 0), min(stop, self.length)
-        if first >= last:
-            return result
-        inside = result[first - start : last - start]
-        if self.samples is not None:
-            inside[:] = self.samples[first:last]
-            return result
-        with self.lock:
-            self.spool.seek(4 * first)
-            self.spool.readinto(inside.data)  # type: ignore[attr-defined]
-        return result if self.gain == 1 else result * self.gain
+    def read(self, start: int, stop: int, channel: int | None = None) -> Samples:
+        """A new array of `stop - start` samples, zero outside the recording. It waits for them.
+
+        Channel 0 is the left and 1 the right. Wherever they carry the same sound, both give the mix.
+        """
+        self.wait(stop)
+        with self.changed:
+            x = self.spool.read(0, start, stop)
+            if channel is not None and self.channels == 2:
+                x += (1, -1)[channel] * self.spool.read(1, start, stop)
+        return x if (gain := gain_for(self.peak)) == 1 else x * gain
 
     def whole(self) -> Samples:
         """All the samples. An array's are not copied."""
-        return self.read(0, self.length) if self.samples is None else self.samples
+        if self.spool.array is not None and gain_for(self.peak) == 1:
+            return self.spool.array[0]
+        return self.read(0, len(self))
+
+    def release(self, stop: int) -> None:
+        """Promises that no sample before `stop` will be read again, so that a live source can drop them."""
+        with self.changed:
+            if self.live:
+                self.spool.release(stop)
 
     def close(self) -> None:
-        with self.lock, suppress(OSError):  # on a full disk, closing tries the failed write again
+        """Stops the decoding, and frees the samples."""
+        with self.changed:
+            if not self.ended:
+                self.error = self.error or InputError(f"{self.name}: reading was stopped")
+            self.closed = True
             self.spool.close()
+            self.changed.notify_all()
 
     def __enter__(self) -> Self:
         return self
@@ -117,12 +176,16 @@ class Recording:
         self.close()
 
 
-def is_path(audio: Any) -> bool:
+def too_long(name: str, limit: float) -> AudioTooLongError:
+    amount = f"{limit / 3600:g} hours" if limit >= 7200 else f"{limit:g} seconds"
+    return AudioTooLongError(f"{name}: the audio is longer than the limit of {amount}")
+
+
+def is_path(audio: object) -> bool:
     return isinstance(audio, str | os.PathLike)
 
 
-def name_of(audio: Any) -> str:
-    if is_path(audio):
-        return os.fsdecode(audio)
-    name = getattr(audio, "name", None)
-    return name if isinstance(name, str) else "audio"
+def is_chunks(audio: object) -> bool:
+    """Whether it is an iterable of arrays, and not itself an array, a list or a file."""
+    whole = isinstance(audio, Sequence | Mapping) or any(hasattr(audio, name) for name in ("shape", "read"))
+    return isinstance(audio, Iterable) and not whole

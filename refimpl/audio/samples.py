@@ -1,7 +1,7 @@
 """From any dtype, layout and rate to 16 kHz mono float32."""
 
 import math
-import warnings
+from collections.abc import Iterable, Iterator
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -10,10 +10,12 @@ import numpy as np
 from ..errors import InputError
 
 Samples: TypeAlias = np.ndarray[Any, Any]
+Block: TypeAlias = Samples  # [1, n], the mix; or [2, n], the mix and the side signal, (left - right) / 2
 
 SAMPLE_RATE = 16000
 RATES = range(1000, 768001)
 MOST_CHANNELS = 64  # a mel has at least 80 rows, and must not pass for audio
+LEAST_SIDE = 0.03  # of the mix's power. Channels that differ by less carry the same sound.
 
 
 def to_float(x: Samples) -> Samples:
@@ -34,15 +36,10 @@ def peak_of(x: Samples, name: str, rate: int, offset: int = 0) -> float:
     return peak
 
 
-def gain_for(peak: float, name: str) -> float:
+def gain_for(peak: float) -> float:
     """Floats 48 dB over full scale are integers that were cast and never divided."""
-    if peak <= 256:
-        return 1.0
     bits = next((bits for bits in (16, 24) if peak <= 2**bits), 32)  # one bit spare, for resampling's ripple
-    warnings.warn(
-        f"{name}: float samples reach {peak:g}, so they are read as {bits}-bit values", stacklevel=2
-    )
-    return 2.0 ** (1 - bits)
+    return 2.0 ** (1 - bits) if peak > 256 else 1.0
 
 
 class Mixer:
@@ -51,20 +48,22 @@ class Mixer:
     def __init__(self) -> None:
         self.loudest = 0
 
-    def __call__(self, x: Samples, rate: int) -> Samples:  # [C, n] -> [n]
+    def __call__(self, x: Samples, rate: int) -> Block:  # [C, n]
         if len(x) == 1:
-            return x[0]
-        mono = np.empty(x.shape[1], np.float32)
-        for start in range(0, len(mono), rate):
+            return x
+        block, rows = np.zeros((2, x.shape[1]), np.float32), 1
+        for start in range(0, x.shape[1], rate):
             second = np.ascontiguousarray(x[:, start : start + rate])
-            mean = second.mean(axis=0, out=mono[start : start + rate])
-            power = variance(second)
-            if variance(mean) < 0.5 * power.sum() / len(x) ** 2:  # half of what unrelated channels keep
+            mean = second.mean(axis=0, out=block[0, start : start + rate])
+            power, mean_power = variance(second), variance(mean)
+            if mean_power < 0.5 * power.sum() / len(x) ** 2:  # half of what unrelated channels keep
                 # Between equals, keep to one: each change would flip the sign, and click.
                 if self.loudest >= len(x) or power.max() > 2 * power[self.loudest]:
                     self.loudest = int(power.argmax())
                 mean[:] = second[self.loudest]
-        return mono
+            elif len(x) == 2 and power.mean() - mean_power > LEAST_SIDE * mean_power:  # the side's power
+                block[1, start : start + rate], rows = second[0] - mean, 2
+        return block[:rows]
 
 
 def variance(x: Samples) -> Samples:
@@ -78,22 +77,28 @@ def check_rate(rate: Any) -> int:
     return round(float(rate))
 
 
-def from_array(audio: Any, rate: Any, name: str) -> Samples:
-    rate, x = check_rate(rate), channels_first(audio, name)
-    if x.dtype.kind == "i" and x.dtype.itemsize > 2:
-        # Lists and `astype(int)` put narrow samples in a wide type.
-        low, high = x.min(initial=0), x.max(initial=0)
-        fits = (t for t in (np.int16, np.int32) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
-        x = x.astype(next(fits, x.dtype), copy=False)
-    x = to_float(x)
-    if (gain := gain_for(peak_of(x, name, rate), name)) != 1:
-        x = x * gain
-    mono = Mixer()(x, rate)
-    if rate != SAMPLE_RATE and len(mono):
+def from_array(audio: object, rate: int, name: str) -> Block:
+    [(_, block)] = from_chunks([audio], rate, name)
+    if rate != SAMPLE_RATE and block.size:
         from scipy.signal import resample_poly
 
-        mono = resample_poly(mono, SAMPLE_RATE, rate)
-    return np.ascontiguousarray(mono, np.float32)
+        block = resample_poly(block, SAMPLE_RATE, rate, axis=1)
+    return np.ascontiguousarray(block, np.float32)
+
+
+def from_chunks(chunks: Iterable[object], rate: int, name: str) -> Iterator[tuple[int, Block]]:
+    """Consecutive arrays, mixed but not yet resampled."""
+    mix, count, low, high = Mixer(), 0, 0, 0
+    for chunk in chunks:
+        x = channels_first(chunk, name)
+        if x.dtype.kind == "i" and x.dtype.itemsize > 2:
+            # Lists and `astype(int)` put narrow samples in a wide type.
+            low, high = min(low, int(x.min())), max(high, int(x.max()))
+            fits = (t for t in (np.int16, np.int32) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
+            x = x.astype(next(fits, x.dtype), copy=False)
+        peak_of(x := to_float(x), name, rate, count)
+        count += x.shape[1]
+        yield rate, mix(x, rate)
 
 
 def channels_first(audio: Any, name: str) -> Samples:

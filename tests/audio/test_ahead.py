@@ -12,7 +12,7 @@ import pytest
 from media import encode
 
 from refimpl import InputError
-from refimpl.audio import Recording, ahead, read, read_ahead, workers
+from refimpl.audio import Recording, ahead, read, read_ahead, worker
 
 PCM = np.random.default_rng(0).integers(-32768, 32768, 16000 * 600).astype(np.int16)
 
@@ -26,13 +26,15 @@ def long_file(tmp_path_factory):
 @pytest.fixture
 def started(monkeypatch):
     """The worker processes. Every file goes to one, and none may outlive the test."""
-    processes, start = [], workers.start
+    processes, start = [], worker.start
     monkeypatch.setattr(ahead, "WORTH_A_PROCESS", -1)
-    monkeypatch.setattr(workers, "start", lambda: processes.append(process := start()) or process)
+    monkeypatch.setattr(worker, "start", lambda: processes.append(process := start()) or process)
+    worker.end(worker.IDLE[os.getpid()])
     yield processes
     for thread in threading.enumerate():
         if thread.name.startswith("refimpl-read"):
             thread.join(60)
+    worker.end(worker.IDLE[os.getpid()])
     assert all(process.returncode is not None for process in processes)
 
 
@@ -66,7 +68,7 @@ def test_read_ahead_is_lazy(tmp_path):
 
 def test_a_gpu_gets_a_batch_of_short_files_ready_but_only_a_few_long_ones(long_file, tmp_path):
     (short := tmp_path / "a.wav").write_bytes(encode("wav", PCM[:7], 16000))
-    for path, taken in ((short, 33), (long_file, 5)):
+    for path, taken in ((short, 33), (long_file, max(5, ahead.THREADS))):
         paths = iter([path] * 100)
         next(read_ahead(paths, gpu_batch=32)).close()
         assert len(list(paths)) == 100 - taken
@@ -123,7 +125,6 @@ def test_closing_early_ends_the_workers(started, long_file):
 
 def test_a_head_start_is_taken_up(started, long_file):
     with ahead.head_start(str(long_file)) as first:
-        early = first.pending.result()
         recording, _ = read_ahead([first, PCM[:5]])
-        assert recording is early and np.array_equal(recording.whole(), read(long_file))
+        assert recording is first and np.array_equal(recording.whole(), read(long_file))
     assert len(started) == 1

@@ -8,7 +8,7 @@ import soundfile
 from transcription.signals import CLIPS, SENTENCES, clip, hiss, join, words
 
 from refimpl import InputError
-from refimpl.audio import ahead, workers
+from refimpl.audio import ahead, worker
 from refimpl.transcript import Progress, Segment, Transcript
 from refimpl.whisper.passes import Passes
 
@@ -107,8 +107,8 @@ def test_a_few_samples_give_nothing(whisper_tiny, length):
 def test_a_gpus_schedule_gives_the_same_transcripts(whisper_tiny, monkeypatch, tmp_path):
     soundfile.write(silent := tmp_path / "silent.wav", np.zeros(48000), 16000)
     paths = [CLIPS / "garden.ogg", silent, "missing.wav", CLIPS / "library.ogg", CLIPS / "window.ogg"]
-    started, start = [], workers.start
-    monkeypatch.setattr(workers, "start", lambda: started.append(1) or start())
+    started, start = [], worker.start
+    monkeypatch.setattr(worker, "start", lambda: started.append(1) or start())
     monkeypatch.setattr(ahead, "WORTH_A_PROCESS", 0)
     monkeypatch.setattr(whisper_tiny, "idle", {})
     monkeypatch.setattr(whisper_tiny.ops, "on_gpu", True)
