@@ -8,26 +8,33 @@ batch again. Only this process writes outputs, so a second run resumes the first
 """
 
 import argparse
+import os
+import site
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 
 import refimpl
-from refimpl.archive import claim, gather
+from refimpl.archive import Outputs, gather
 from refimpl.formats import FORMATS
-from refimpl.output import atomic
+from refimpl.output import printable
 
 
 class Worker:
     def __init__(self, model, backend, format):
         self.model, self.format = refimpl.load(model, backend), format
+        self.word_timestamps = format in ("srt", "vtt") and self.model.has_word_timestamps
 
     def __call__(self, batch):
-        results = self.model.transcribe_many(batch["path"].tolist())  # batches windows across the files
+        # One call batches windows across the files.
+        results = self.model.transcribe_many(batch["path"].tolist(), word_timestamps=self.word_timestamps)
         failed = [isinstance(result, Exception) for result in results]
         texts = [str(r) if bad else r.render(self.format) for r, bad in zip(results, failed)]
-        return {"output": batch["output"], "text": texts, "failed": failed}
+        return {"index": batch["index"], "text": texts, "failed": failed}
 
 
 def main(argv=None):
@@ -43,29 +50,48 @@ def main(argv=None):
 
     failures = []
     inputs = gather(args.audio, failures.append)
-    outputs = [f"{stem}.{args.format}" for stem in claim(inputs, args.output_dir)]
-    work = [{"path": i.identity, "output": o} for i, o in zip(inputs, outputs) if not Path(o).exists()]
-    for row in transcribed(work, args) if work else []:
-        if row["failed"]:
-            failures.append(row["text"])
-        else:
-            with atomic(row["output"]) as partial:
-                partial.write_bytes(row["text"].encode())
+    outputs = Outputs(inputs, args.output_dir)
+    if work := [item for item in inputs if not outputs.is_done(item, args.format)]:
+        with cluster():
+            for row in transcribed([item.identity for item in work], args).iter_rows():
+                if row["failed"]:
+                    failures.append(row["text"])
+                else:
+                    outputs.write(work[row["index"]], args.format, row["text"])
     for failure in failures:
-        print(failure, file=sys.stderr)
+        print(printable(str(failure)), file=sys.stderr)
     return 1 if failures else 0
 
 
-def transcribed(work, args):
-    size = min(args.files_per_batch, -(-len(work) // args.workers))
-    files = ray.data.from_items(work, override_num_blocks=-(-len(work) // size))
-    return files.map_batches(
+@contextmanager
+def cluster():
+    """Joins the cluster that RAY_ADDRESS names, or starts a local one that contacts nobody."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if os.environ.get("RAY_ADDRESS") or ray.is_initialized():
+        ray.init(ignore_reinit_error=True)
+        yield
+        return
+    # Even with usage reports off, Ray asks the clouds' metadata servers where it runs, unless it finds
+    # this file in its home folder. So its own processes get a home of their own, and the workers yours.
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        workers = {"env_vars": dict.fromkeys(["HOME", "USERPROFILE"], str(Path.home()))}
+        with patch.dict(os.environ, HOME=home, USERPROFILE=home, PYTHONUSERBASE=site.getuserbase()):
+            context = ray.init("local", include_dashboard=False, runtime_env=workers)
+        with context:  # shuts the cluster down before the file goes
+            yield
+
+
+def transcribed(paths, args):
+    size = min(args.files_per_batch, -(-len(paths) // args.workers))
+    rows = [{"index": index, "path": path} for index, path in enumerate(paths)]
+    return ray.data.from_items(rows, override_num_blocks=-(-len(rows) // size)).map_batches(
         Worker,
         fn_constructor_args=(args.model, args.backend, args.format),
         compute=ray.data.ActorPoolStrategy(size=args.workers),
         num_gpus=int(args.backend == "cuda"),  # Ray shows each worker only its own card
-        batch_size=None,  # a block at a time
-    ).iter_rows()
+        batch_size=size,
+    )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .embedding.store import load_embeddings
     from .families import load
     from .porting.api import compare, trace
+    from .transcript import load_transcript
 
 __all__ = [
     "BackendError",
@@ -18,6 +19,7 @@ __all__ = [
     "compare",
     "load",
     "load_embeddings",
+    "load_transcript",
     "trace",
 ]
 
@@ -27,6 +29,7 @@ _LAZY = {
     "trace": ".porting.api",
     "load": ".families",
     "load_embeddings": ".embedding.store",
+    "load_transcript": ".transcript",
 }
 
 

@@ -23,6 +23,10 @@ class Input(NamedTuple):
     place: Path  # its path below the folder that was named, or else its name
 
     @property
+    def name(self) -> str:
+        return "<stdin>" if self.path == STDIN else self.path
+
+    @property
     def identity(self) -> str:
         """The same however it was spelt. Two links to one file stay two inputs, each with its output."""
         folder, name = os.path.split(self.path)

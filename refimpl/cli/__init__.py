@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from ..errors import RefimplError
+from ..output import printable
+from .common import EXPECTED, describe, note
 
 COMMANDS = {
     "transcribe": "speech to text or subtitles (Whisper, Voxtral)",
@@ -36,7 +37,7 @@ EXAMPLES = """examples:
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -86,16 +87,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
-        except (RefimplError, OSError, MemoryError) as error:
+        except Exception as error:
             note(describe(error))
-            return getattr(args, "failure", 1)
-
-
-def describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return f"out of memory. {error}".strip() if isinstance(error, MemoryError) else str(error)
-
-
-def note(message: str) -> None:
-    print(f"refimpl: {message}", file=sys.stderr)
+            return getattr(args, "failure", 1) if isinstance(error, EXPECTED) else 2

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InputError
-from . import note
-from .common import add_model_arguments, load_model
+from ..output import printable
+from .common import SAMPLING, add_model_arguments, add_sampling_arguments, load_model, note
 
 EXAMPLES = """  refimpl chat meeting.mp3 -p "What was decided?"
   refimpl chat a.wav b.wav -p "Is this one speaker?" -p "Why?"
@@ -17,21 +17,10 @@ EXAMPLES = """  refimpl chat meeting.mp3 -p "What was decided?"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("audio", nargs="*", metavar="AUDIO", help="clips for the first turn")
-    parser.add_argument(
-        "-p",
-        "--prompt",
-        action="append",
-        metavar="TEXT",
-        help="a turn; repeat it for more. Without it, turns come from the terminal, or one from a pipe",
-    )
+    turn = "a turn; repeat it for more. Without it, turns come from the terminal, or one from a pipe"
+    parser.add_argument("-p", "--prompt", action="append", metavar="TEXT", help=turn)
     parser.add_argument("--system", metavar="TEXT", help="a system prompt, for a conversation with no audio")
-    parser.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help="(default: to the end of the context)"
-    )
-    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, greedy)")
-    parser.add_argument("--top-k", type=int, metavar="K")
-    parser.add_argument("--top-p", type=float, metavar="P")
-    parser.add_argument("--seed", type=int)
+    add_sampling_arguments(parser, "default: to the end of the context")
     add_model_arguments(parser, "voxtral-mini")
 
 
@@ -41,13 +30,11 @@ def run(args: argparse.Namespace) -> None:
     # All that can be refused is refused before gigabytes are loaded.
     if args.system is not None and args.audio:
         raise InputError("Voxtral takes no system prompt with audio; put its text in --prompt")
-    options = {
-        name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
-    }
-    number("temperature", args.temperature, 0)
-    number("top_p", args.top_p or 0, 0, 1)
+    options = {name: getattr(args, name) for name in SAMPLING if getattr(args, name) is not None}
+    number("temperature", options.get("temperature", 0), 0)
+    number("top_p", options.get("top_p", 0), 0, 1)
     for name, least in (("max_new_tokens", 1), ("top_k", 1), ("seed", 0)):
-        whole(name, least if options[name] is None else options[name], least)
+        whole(name, options.get(name, least), least)
     clips = [clip(path) for path in args.audio]
     interactive = not args.prompt and sys.stdin.isatty()
     turns = typed() if interactive else args.prompt or [sys.stdin.read().strip()]
@@ -63,10 +50,8 @@ def run(args: argparse.Namespace) -> None:
                 clips.append(clip(text.removeprefix("/audio ").strip()))
             elif text or clips:
                 asked, clips = {"role": "user", "content": [*clips, text]}, []
-                messages += [
-                    asked,
-                    answer(model.chat([*messages, asked], stream=True, **options), interactive),
-                ]
+                reply = model.chat([*messages, asked], stream=True, **options)
+                messages += [asked, answer(reply, interactive)]
         except InputError as error:
             if not interactive:
                 raise
@@ -102,7 +87,7 @@ def answer(stream: Any, interactive: bool) -> dict[str, str]:
     try:
         for piece in stream:
             said += piece
-            print(piece, end="", flush=True)
+            print(printable(piece, keep="\n\t"), end="", flush=True)
     except KeyboardInterrupt:
         stream.close()
         print()

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from . import describe, note
-from .common import add_model_arguments, add_window_arguments, check_output, given, load_model
+from .common import add_model_arguments, add_window_arguments, check_output, describe, given, load_model, note
 
 EXAMPLES = """\
   refimpl embed story.wav --model base -o story.npz
@@ -37,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", required=True, help="a .npz or .safetensors file, or a folder")
     parser.add_argument("-f", "--format", choices=FORMATS, help="of the files in a folder (default: npz)")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that refimpl did not write")
     add_model_arguments(parser)
     group = parser.add_argument_group("states")
     group.add_argument("--layers", type=layer_list, help="such as 6, 0,4-8 or all (default: -1, the last)")
@@ -53,17 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_window_arguments(parser)
 
 
-def outputs(args: argparse.Namespace, inputs: Sequence[Any], several: bool) -> list[str]:
-    from ..archive import claim
+def output_folder(args: argparse.Namespace, inputs: Sequence[Any], several: bool) -> Any:
+    """The `Outputs` of the folder that -o names, or None if it names a file."""
+    from ..archive import Outputs
 
     suffix = Path(args.output).suffix[1:].lower()
     if not suffix[:1].isalpha() or os.path.isdir(args.output) or args.output.endswith(("/", os.sep)):
-        return [f"{stem}.{args.format or 'npz'}" for stem in claim(inputs, Path(args.output))]
+        return Outputs(inputs, Path(args.output))
     if several:
         raise InputError(f"{args.output}: several inputs need a folder, not one file")
     suffixes = [f".{name}" for name in ([args.format] if args.format else FORMATS)]
-    check_output(args.output, suffixes, *args.inputs, args.intervals)
-    return [args.output]
+    check_output(args.output, suffixes, *args.inputs, args.intervals, overwrite=args.overwrite)
+    return None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -83,16 +84,20 @@ def run(args: argparse.Namespace) -> int:
     if args.intervals and "{stem}" not in args.intervals:
         options["intervals"] = read_intervals(args.intervals)
     several = len(inputs) + len(failures) > 1
-    paths, model = outputs(args, inputs, several), load_model(args)
+    folder, model = output_folder(args, inputs, several), load_model(args)
     if several:
         options["progress"] = args.progress and None  # the bar counts files
-    with counting(len(paths), "files", several and args.progress) as reach:
-        for done, ((source, _), path) in enumerate(zip(inputs, paths), 1):
+    with counting(len(inputs), "files", several and args.progress) as reach:
+        for done, item in enumerate(inputs, 1):
+            source = item.path
+            path = folder.target(item, args.format or "npz", args.overwrite) if folder else args.output
             table = args.intervals and args.intervals.replace("{stem}", Path(source).stem)
             if table != args.intervals:
                 options["intervals"] = table
             try:
                 model.save_embeddings(source, path, **options)
+                if folder:
+                    folder.record(item, path)
             except InputError as error:
                 if not str(error).startswith((source, table or source)):
                     raise  # no file is named: the fault is in an option, and the same for all of them

@@ -4,7 +4,8 @@ import argparse
 from contextlib import ExitStack
 
 from ..output import atomic
-from .common import add_model_arguments, add_window_arguments, check_output, given, load_model
+from . import common
+from .common import SAMPLING, check_output, given, load_model
 
 EXAMPLES = """\
   refimpl generate prompt.npy --model ./auristream -n 20
@@ -17,16 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", help="a .npy file for the new ids (default: print a line for each row)"
     )
     parser.add_argument("--logits", metavar="FILE", help="a .npy file for each step's unfiltered logits")
-    add_model_arguments(parser)
-    group = parser.add_argument_group("sampling")
-    group.add_argument(
-        "-n", "--max-new-tokens", type=int, metavar="N", help="200 are a second (default: fill the window)"
-    )
-    group.add_argument("--temperature", type=float, metavar="X", help="default: 0, the likeliest token")
-    group.add_argument("--top-k", type=int, metavar="N", help="draw from the N likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="X", help="draw from the likeliest, up to this mass")
-    group.add_argument("--seed", type=int, metavar="N", help="default: a new one for each run")
-    add_window_arguments(parser)
+    common.add_model_arguments(parser)
+    common.add_sampling_arguments(parser, "200 are a second (default: fill the window)")
+    common.add_window_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     check_output(args.output, (".npy",), args.tokens)
     check_output(args.logits, (".npy",), args.tokens, args.output)
     batch = read_tokens(args.tokens).ndim == 2
-    options = given(args, "max_new_tokens", "temperature", "top_k", "top_p", "seed")
+    options = given(args, *SAMPLING)
     with ExitStack() as stack:
         wanted = {"tokens": args.output, "logits": args.logits}
         partials = {field: stack.enter_context(atomic(path)) for field, path in wanted.items() if path}

@@ -2,15 +2,17 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import InputError
 from ..formats import FORMATS
 from .common import add_model_arguments
 
 EXAMPLES = """\
   refimpl transcribe talk.mp3
-  refimpl transcribe film.mkv -o film.srt --max-line-width 42 --max-line-count 2
+  refimpl transcribe film.mkv -o film.srt
   refimpl transcribe archive/ -f all -o transcripts --skip-existing
   cat talk.ogg | refimpl transcribe - --model small --language de -f json
 
@@ -31,30 +33,33 @@ class Switch(argparse.Action):
         args.audio = [*(args.audio or []), *values[given:]]
 
 
-def optional(kind: Callable[[str], Any]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def optional(kind: type[int | float]) -> Callable[[str], float | None]:
+    def number(text: str) -> float | None:  # argparse's error says "invalid number value"
         return None if text == "None" else kind(text)
 
-    parse.__name__ = kind.__name__  # argparse names it in its error
-    return parse
+    return number
 
 
 # Each flag with its type, or its choices, and its help.
 OUTPUT: dict[str, tuple[Any, str]] = {
     "skip_existing": (bool, "with -o: leave out inputs whose outputs are there, to resume a run"),
+    "overwrite": (bool, "replace files that were edited, are read-only, or that refimpl did not write"),
     "verbose": (bool, "show segments and finished files on standard error (default: True)"),
     "progress": (bool, "show a progress bar (default: for long work in a terminal)"),
 }
 LAYOUT: dict[str, tuple[Any, str]] = {
-    "max_line_width": (int, "most characters in a line"),
-    "max_line_count": (int, "most lines in a cue"),
+    "max_line_width": (int, "most columns in a line (default: 42)"),
+    "max_line_count": (int, "most lines in a cue (default: 2)"),
     "max_words_per_line": (int, "most words in a line"),
     "highlight_words": (bool, "underline each word as it is spoken"),
+    "cue_per_segment": (bool, "lay out cues as openai-whisper does (default: only with --sequential)"),
 }
 DECODING: dict[str, tuple[Any, str]] = {
     "language": (str, "a code or a name, such as de or German (default: detect it)"),
     "task": (("transcribe", "translate"), "translate gives English"),
-    "word_timestamps": (bool, "time each word"),
+    "word_timestamps": (bool, "time each word (default: only for srt and vtt)"),
+    "without_timestamps": (bool, "decode no timestamp tokens, so that each window is one segment"),
+    "vad": (bool, "find speech with the voice detector (default: True; --no-vad turns it off)"),
     "initial_prompt": (str, "text that sets the style and spelling"),
     "carry_initial_prompt": (bool, "give it to every window (default: True, unless --sequential)"),
     "hotwords": (str, "names and terms to expect"),
@@ -64,7 +69,7 @@ DECODING: dict[str, tuple[Any, str]] = {
     "padding": (("audio", "mel"), "how a short window is filled (default: audio; mel if --sequential)"),
     "batch_size": (int, "windows decoded at once (default: what fits in memory)"),
     "beam_size": (int, "beams at temperature 0 (default: greedy)"),
-    "patience": (float, "beam search stops at beams x patience finished (default: 1)"),
+    "patience": (float, "stop at beams x patience finished (default: 1); given alone, it uses 5 beams"),
     "length_penalty": (float, "from 0 to 1 (default: rank by mean log probability)"),
     "best_of": (int, "samples drawn above temperature 0 (default: 1)"),
     "temperature": (float, "of the first attempt (default: 0)"),
@@ -74,6 +79,7 @@ DECODING: dict[str, tuple[Any, str]] = {
     "no_speech_threshold": (float, "no retry for an unsure window likelier to be silent (default: 0.6)"),
     "hallucination_silence_threshold": (float, "skip silences of so many seconds around doubtful words"),
     "suppress_tokens": (str, "ids with commas between; -1 is Whisper's list of symbols (default)"),
+    "suppress_blank": (bool, "forbid a window's text to be empty (default: True)"),
     "prepend_punctuations": (str, "marks that belong to the next word"),
     "append_punctuations": (str, "marks that belong to the word before"),
 }
@@ -106,8 +112,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for group, flags in groups:
         for name, (kind, summary) in flags.items():
             add(group, name, kind, summary)
-    parser.set_defaults(output_format=None, output_dir=None, skip_existing=False, verbose=True, progress=None)
-    parser.set_defaults(fp16=True, threads=None, refuse=parser.error)
+    parser.add_argument("--no-vad", "--no_vad", dest="vad", action="store_false", default=argparse.SUPPRESS)
+    parser.set_defaults(output_format=None, output_dir=None, skip_existing=False, overwrite=False)
+    parser.set_defaults(verbose=True, progress=None, fp16=True, threads=None, refuse=parser.error)
 
 
 def add(group: argparse._ActionsContainer, name: str, kind: Any, summary: str, *short: str) -> None:
@@ -126,11 +133,23 @@ def add(group: argparse._ActionsContainer, name: str, kind: Any, summary: str, *
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.audio:
-        args.refuse("give an audio file, a folder, or - for standard input")
+    from threadpoolctl import threadpool_limits
+
+    from ..checks import number, whole
+    from ..whisper.checks import whisper_options
     from .transcribing import Run
 
-    given = vars(args)
-    options = {name: given[name] for name in DECODING | VOXTRAL if name in given}
-    layout = {name: given[name] for name in LAYOUT if name in given}
-    return Run(args, options, layout).all()
+    if not args.audio:
+        args.refuse("give an audio file, a folder, or - for standard input")
+    if "-" in args.audio and sys.stdin.isatty():
+        raise InputError("-: standard input is a terminal; pipe audio into it")
+    decoding, voxtral, layout = (
+        {k: getattr(args, k) for k in g if k in args} for g in (DECODING, VOXTRAL, LAYOUT)
+    )
+    whisper_options(**decoding)
+    for name, value in voxtral.items():
+        number(name, value, 1)
+    if layout.get("highlight_words") and decoding.get("word_timestamps") is False:
+        raise InputError("--highlight-words cannot go with --word-timestamps False")
+    threadpool_limits(whole("threads", args.threads or 0, 0) or None)
+    return Run(args, decoding | voxtral, layout).all()

@@ -1,100 +1,82 @@
-"""Breaks segments into subtitle cues and lines."""
-
-from __future__ import annotations
+"""From segments to subtitle cues: typeset by default, or as openai-whisper lays them out."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
 from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import InputError
+from .typeset import Cue, choose_breaks, make_readable
+from .words import SegmentDict, Timed, checksum, joined_words, label, one_line, text_of, timed_pieces
 
-if TYPE_CHECKING:
-    from ..transcript import Segment
-
-LONG_PAUSE = 3.0  # seconds between the starts of two words that no cue bridges
+LONG_PAUSE = 3.0  # seconds between the starts of two words that openai-whisper's cues never bridge
 MARK, UNMARK = "\x01", "\x02"  # around the word being spoken; `one_line` keeps both out of the text
-CONTROL = re.compile(r" *[\x00-\x1f\x7f-\x9f\u2028\u2029]+ *")
-# Chinese and Japanese have no spaces: a line may end after any character, but not before closing marks.
-WIDE, CLOSING = r"\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff", "。、，．！？：；」』）】》”’ー…,.!?"
-PIECE = re.compile(rf"\s*(?:[「『（【《“‘]*[{WIDE}][{CLOSING}]*|[^\s{WIDE}「『（【《]+|\S)")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How srt and vtt are laid out. The names are openai-whisper's."""
+    """How srt and vtt are laid out. docs/subtitles.md describes the options."""
 
-    max_line_width: int | None = None  # characters
+    max_line_width: int | None = None
     max_line_count: int | None = None
     max_words_per_line: int | None = None
     highlight_words: bool = False
+    cue_per_segment: bool = False
+    duration: float = 0.0  # of the recording, if it is known: no cue is stretched beyond it
 
     def __post_init__(self) -> None:
         for name in ("max_line_width", "max_line_count", "max_words_per_line"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and int(value) > 0):
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if self.max_line_count and not (self.max_line_width or self.max_words_per_line):
-            raise InputError("max_line_count needs max_line_width or max_words_per_line")
 
 
-class Timed(NamedTuple):
-    start: float
-    end: float
-    text: str
+def typeset(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[Cue]:
+    """No cue holds words of two channels, and each channel keeps its order even if its times do not."""
+    cues, latest = [], dict[str, float]()
+    size = layout.max_words_per_line or sys.maxsize
+    count = layout.max_line_count or (1 if layout.max_words_per_line else 2)
+    for name, run in groupby(segments, label):
+        width = max((layout.max_line_width or 42) - len(name), 1)
+        words = [list(timed_pieces(segment, width)) for segment in run]
+        for lines in choose_breaks(words, width, count, size):
+            latest[name] = max(round(lines[0][0].start, 3), latest.get(name, 0))
+            cues.append(Cue(latest[name], round(lines[-1][-1].end, 3), lines, name))
+    return make_readable(sorted(cues, key=lambda cue: cue.start), layout.duration)
 
 
-def one_line(text: str) -> str:
-    return CONTROL.sub(" ", text)
+def by_segment(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[Cue]:
+    """openai-whisper's cues, each as soon as the segments so far settle it."""
+    width, size = layout.max_line_width, layout.max_words_per_line or sys.maxsize
+    for name, run in groupby(segments, label):
+        each = (words_of(segment, layout) for segment in run)
+        passages: Iterable[Iterable[Timed]] = (w[i : i + size] for w in each for i in range(0, len(w), size))
+        if count := width and layout.max_line_count:  # then cues are filled across segments
+            passages = [chain.from_iterable(each)]
+        for lines in chain.from_iterable(fill(passage, width, count) for passage in passages):
+            yield Cue(lines[0][0].start, lines[-1][-1].end, lines, name)
 
 
-def cues(segments: Iterable[Segment], layout: Layout) -> Iterator[Timed]:
-    """Each comes as soon as the segments so far settle it."""
-    runs: Iterable[Iterable[Timed]] = (words_of(segment, layout) for segment in segments)
-    if layout.max_line_width and layout.max_line_count:  # then cues are filled across segments
-        runs = [chain.from_iterable(runs)]
-    for run in runs:
-        for lines in fill(run, layout):
-            words = [word for line in lines for word in (led(line[0], "\n"), *line[1:])]
-            words[0] = led(words[0], "")
-            cue = Timed(words[0].start, words[-1].end, "".join(word.text for word in words))
-            yield from highlighted(cue, words) if layout.highlight_words else [cue]
+def words_of(segment: SegmentDict, layout: Layout) -> list[Timed]:
+    text = text_of(segment).strip()
+    if segment.get("words") and checksum(text) == checksum(joined_words(segment)):
+        words = (Timed(word["start"], word["end"], one_line(word["word"])) for word in segment["words"])
+        return [word for word in words if word.text.strip()]
+    if layout.max_line_width or layout.max_words_per_line or layout.highlight_words or not text:
+        return list(timed_pieces(segment, layout.max_line_width or 42))
+    return [Timed(segment["start"], segment["end"], text)]
 
 
-def led(word: Timed, by: str) -> Timed:
-    return word._replace(text=by + word.text.lstrip())
-
-
-def words_of(segment: Segment, layout: Layout) -> list[Timed]:
-    if segment.words:
-        words = [Timed(word.start, word.end, one_line(word.word)) for word in segment.words]
-        if words := [word for word in words if word.text.strip()]:
-            return words
-    if not (text := one_line(segment.text).rstrip()):
-        return []
-    if layout.highlight_words and segment.words is None:
-        raise InputError("highlight_words needs a transcript made with word_timestamps")
-    if not (layout.max_line_width or layout.max_words_per_line):
-        return [Timed(segment.start, segment.end, text)]
-    pace = (segment.end - segment.start) / len(text)  # without word times, assume an even pace
-    return [
-        Timed(segment.start + pace * piece.start(), segment.start + pace * piece.end(), piece[0])
-        for piece in PIECE.finditer(text)
-    ]
-
-
-def fill(words: Iterable[Timed], layout: Layout) -> Iterator[list[list[Timed]]]:
-    """The lines of each cue. A word is never broken, even if it is wider than a line."""
-    width, per_line = layout.max_line_width, layout.max_words_per_line
-    count = layout.max_line_count or (1 if per_line else None)
+def fill(words: Iterable[Timed], width: int | None, count: int | None) -> Iterator[list[list[Timed]]]:
+    """Fills each line with as many words as fit, and each cue with `count` lines."""
     lines: list[list[Timed]] = []
     for word in words:
         line = lines[-1] if lines else []
         too_wide = width and len("".join(w.text for w in (*line, word)).lstrip()) > width
-        paused = line and layout.max_line_count and word.start - line[-1].start > LONG_PAUSE
-        if line and not (too_wide or paused or len(line) == per_line):
+        paused = line and count and word.start - line[-1].start > LONG_PAUSE
+        if line and not (too_wide or paused):
             line.append(word)
             continue
         if paused or len(lines) == count:
@@ -105,16 +87,19 @@ def fill(words: Iterable[Timed], layout: Layout) -> Iterator[list[list[Timed]]]:
         yield lines
 
 
-def highlighted(cue: Timed, words: list[Timed]) -> Iterator[Timed]:
-    """The cue again for each word, with that word marked, and plain between words."""
-    texts, shown = [word.text for word in words], cue.start
-    for i, word in enumerate(words):
-        if word.end <= word.start:
+def displays(cue: Cue, highlight: bool) -> Iterator[Timed]:
+    """The cue's text. To highlight, it comes again for each word, marked, and plain between words."""
+    words = [word for line in cue.lines for word in line]
+    texts = [w.text if i else "\n" + w.text.lstrip() for line in cue.lines for i, w in enumerate(line)]
+    texts[0], shown = texts[0].lstrip(), cue.start
+    for i, word in enumerate(words if highlight else []):
+        start, end = max(word.start, shown), min(word.end, cue.end)
+        if end - start < 0.001:
             continue
-        if word.start > shown:
-            yield Timed(shown, word.start, cue.text)
-        marked = re.sub(r"^(\s*)(.*)", rf"\1{MARK}\2{UNMARK}", word.text)
-        yield Timed(word.start, word.end, "".join([*texts[:i], marked, *texts[i + 1 :]]))
-        shown = word.end
-    if shown < cue.end or shown == cue.start:
-        yield Timed(shown, cue.end, cue.text)
+        if start - shown >= 0.001:
+            yield Timed(shown, start, cue.label + "".join(texts))
+        marked = re.sub(r"^(\s*)(.*)", rf"\1{MARK}\2{UNMARK}", texts[i])
+        yield Timed(start, end, "".join([cue.label, *texts[:i], marked, *texts[i + 1 :]]))
+        shown = end
+    if cue.end - shown >= 0.001 or shown == cue.start:
+        yield Timed(shown, cue.end, cue.label + "".join(texts))

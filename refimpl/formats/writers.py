@@ -1,16 +1,12 @@
 """Each writer yields its text piece by piece, so that it can be printed while segments still arrive."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
-from .cues import MARK, UNMARK, Layout, cues, one_line
-
-if TYPE_CHECKING:
-    from ..transcript import Segment
+from ..output import cell
+from .cues import MARK, UNMARK, Layout, by_segment, displays, typeset
+from .words import SegmentDict, label, text_of
 
 # SubRip has no escapes. An invisible word joiner keeps players from taking text for an arrow or a tag.
 SRT_SYNTAX = re.compile(r"--(?=>)|<(?=[A-Za-z/]|[^<]*>)|\{(?=\\|[A-Za-z]:)|\\(?=[Nnh])")
@@ -22,44 +18,47 @@ def clock(milliseconds: int, point: str = ".", always_hours: bool = False) -> st
     return f"{hours}{minutes % 60:02}:{rest // 1000:02}{point}{rest % 1000:03}"
 
 
-def spoken(segments: Iterable[Segment]) -> Iterator[tuple[int, int, str]]:
+def spoken(segments: Iterable[SegmentDict]) -> Iterator[tuple[int, int, str]]:
     for segment in segments:
-        if text := one_line(segment.text).strip():
-            yield round(1000 * segment.start), round(1000 * segment.end), text
+        if text := text_of(segment).strip():
+            yield round(1000 * segment["start"]), round(1000 * segment["end"]), label(segment) + text
 
 
 def shown(
-    segments: Iterable[Segment], layout: Layout, escape: Callable[[str], str]
+    segments: Iterable[SegmentDict], layout: Layout, escape: Callable[[str], str]
 ) -> Iterator[tuple[int, int, str]]:
-    end = 0
-    for cue in cues(segments, layout):
-        start = max(round(1000 * cue.start), end)
-        end = max(round(1000 * cue.end), start + 1)  # a cue of no length is invalid
-        yield start, end, escape(cue.text).replace(MARK, "<u>").replace(UNMARK, "</u>")
+    """Valid cues: each has a length, and follows the one before it on its channel."""
+    cues = (by_segment if layout.cue_per_segment else typeset)(segments, layout)
+    parts = ((cue.label, part) for cue in cues for part in displays(cue, layout.highlight_words))
+    start, ends = 0, dict[str, int]()
+    for channel, part in parts if layout.cue_per_segment else sorted(parts, key=lambda pair: pair[1].start):
+        start = max(round(1000 * part.start), start, ends.get(channel, 0))
+        ends[channel] = max(round(1000 * part.end), start + 1)
+        yield start, ends[channel], escape(part.text).replace(MARK, "<u>").replace(UNMARK, "</u>")
 
 
-def txt(segments: Iterable[Segment], layout: Layout) -> Iterator[str]:
+def txt(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[str]:
     return (f"{text}\n" for _, _, text in spoken(segments))
 
 
-def srt(segments: Iterable[Segment], layout: Layout) -> Iterator[str]:
+def srt(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[str]:
     timed = shown(segments, layout, lambda text: SRT_SYNTAX.sub("\\g<0>\u2060", text))
     for i, (start, end, text) in enumerate(timed, 1):
         yield f"{i}\n{clock(start, ',', True)} --> {clock(end, ',', True)}\n{text}\n\n"
 
 
-def vtt(segments: Iterable[Segment], layout: Layout) -> Iterator[str]:
+def vtt(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[str]:
     yield "WEBVTT\n\n"
     for start, end, text in shown(segments, layout, lambda text: html.escape(text, quote=False)):
         yield f"{clock(start)} --> {clock(end)}\n{text}\n\n"
 
 
-def tsv(segments: Iterable[Segment], layout: Layout) -> Iterator[str]:
+def tsv(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[str]:
     yield "start\tend\ttext\n"
     for start, end, text in spoken(segments):
         if text.startswith('"'):  # a table reader would run on, over rows, to the next quote
             text = '"' + text.replace('"', '""') + '"'
-        yield f"{start}\t{end}\t{text}\n"
+        yield f"{start}\t{end}\t{cell(text)}\n"
 
 
 WRITERS = {"txt": txt, "srt": srt, "vtt": vtt, "tsv": tsv}

@@ -28,6 +28,8 @@ class Parrot:
 
     has_word_timestamps = has_temperature_fallback = True
 
+    suffix = ""
+
     def __init__(self):
         self.loads, self.heard, self.after_segment = [], [], lambda: None
 
@@ -35,7 +37,7 @@ class Parrot:
         self.options = options
         self.heard += audios
         for index, audio in reversed(list(enumerate(audios))):
-            segment = Segment(0, 0, 0.0, 1.0, f" {audio}", [], 0.0, 0.0, 1.0, 0.0)
+            segment = Segment(0, 0, 0.0, 1.0, f" {audio}{self.suffix}", [], 0.0, 0.0, 1.0, 0.0)
             yield index, Progress(0.5, 1.0)
             yield index, segment
             self.after_segment()
@@ -102,7 +104,14 @@ def test_every_flag_of_openai_whisper(flags, parrot, run):
         ("--word-timestamps false a.ogg b.ogg", {"word_timestamps": False}),
         ("a.ogg --sequential b.ogg --word_timestamps=True", {"sequential": True, "word_timestamps": True}),
         ("a.ogg b.ogg --temperature_increment_on_fallback None", {"temperature": 0.0}),
-        ("a.ogg b.ogg -f srt --max-line-width 20", {"word_timestamps": True}),
+        ("a.ogg b.ogg -f srt", {"word_timestamps": True}),
+        ("a.ogg b.ogg -f srt --max_line_count 2", {"word_timestamps": True}),
+        ("a.ogg b.ogg -f srt --cue-per-segment", {}),
+        ("a.ogg b.ogg -f srt --sequential", {"sequential": True}),
+        (
+            "a.ogg b.ogg -f srt --sequential --max-line-width 20",
+            {"sequential": True, "word_timestamps": True},
+        ),
     ],
 )
 def test_only_given_options_are_passed_and_no_file_is_swallowed(line, options, parrot, run):
@@ -134,7 +143,8 @@ def test_the_default_model_is_named(gpu, model, parrot, run, monkeypatch):
         ("a.ogg --skip-existing", "needs -o"),
         ("a.ogg --word_timestamps Ture", "Ture"),
         ("a.ogg -f doc", "doc"),
-        ("a.ogg -o b.ogg", "b.ogg: cannot write"),
+        ("a.ogg -o b.ogg/", "b.ogg: cannot write"),
+        ("a.ogg -o talk.csv", "talk.csv: the formats are"),
         ("a.ogg -o b.ogg/below", "cannot write"),
     ],
 )
@@ -154,7 +164,7 @@ def test_a_read_only_folder(parrot, run):
 def test_segments_are_printed_at_once_and_inputs_in_order(parrot, run, capsys):
     seen = []
     parrot.after_segment = lambda: seen.append(capsys.readouterr().out)
-    run("a.ogg -f srt")
+    run("a.ogg -f srt --cue-per-segment")
     assert seen == ["1\n00:00:00,000 --> 00:00:01,000\na.ogg\n\n"]
     parrot.after_segment = lambda: None
     assert run("a.ogg b.ogg")[1] == "==> a.ogg <==\na.ogg\n==> b.ogg <==\nb.ogg\n"
@@ -187,6 +197,95 @@ def test_skip_existing_knows_whose_output_it_is(parrot, run):
     assert not parrot.loads
 
 
+def test_a_strangers_file_is_kept_and_does_not_count_as_done(parrot, run):
+    Path("a.txt").write_text("my notes")
+    status, _, err = run("a.ogg -f all --skip-existing")
+    assert status == 0 and "warning: a.txt" in err and "--overwrite" in err
+    assert (Path("a.txt").read_text(), Path("a.2.txt").read_text()) == ("my notes", "a.ogg\n")
+    assert "skipping 1 of 1" in run("a.ogg -f all --skip-existing")[2]
+    run("a.ogg -f all")
+    assert Path("a.txt").read_text() == "my notes" and not Path("a.3.txt").exists()
+    run("a.ogg -f all --overwrite")
+    assert Path("a.txt").read_text() == "a.ogg\n"
+
+
+def test_a_rerun_replaces_only_what_is_untouched(parrot, run):
+    run("a.ogg -f all -o out")
+    before = outputs()
+    os.chmod("out/a.vtt", 0o444)
+    os.chmod("out/a.tsv", 0o600)
+    parrot.suffix = " again"
+    parrot.after_segment = lambda: Path("out/a.srt").write_text("corrected")  # even while it runs
+    run("a.ogg -f all -o out")
+    found = outputs()
+    assert (found["a.srt"], found["a.vtt"]) == ("corrected", before["a.vtt"])
+    assert {name for name in found if "again" in found[name]} == {
+        "a.txt",
+        "a.tsv",
+        "a.json",
+        "a.2.srt",
+        "a.2.vtt",
+    }
+    assert os.stat("out/a.tsv").st_mode & 0o777 == 0o600
+
+
+def test_a_name_that_stands_in_is_never_another_inputs(parrot, run):
+    shutil.copy("a.ogg", "a.2.ogg")
+    os.mkdir("out")
+    Path("out/a.txt").write_text("mine")
+    run("a.ogg -o out")
+    run("a.2.ogg -o out --skip-existing")
+    assert outputs() == {"a.txt": "mine", "a.2.txt": "a.ogg\n", "a.2.2.txt": "a.2.ogg\n"}
+
+
+def test_a_file_named_by_o_is_replaced_unless_it_is_read_only(parrot, run):
+    for mode, flags, text in [(0o644, "", "a.ogg\n"), (0o444, "", "mine"), (0o444, "--overwrite", "a.ogg\n")]:
+        Path("t.txt").unlink(missing_ok=True)
+        Path("t.txt").write_text("mine")
+        os.chmod("t.txt", mode)
+        assert run(f"a.ogg -o t.txt {flags}")[0] == (text == "mine")
+        assert Path("t.txt").read_text() == text
+
+
+@pytest.mark.parametrize("folder", ["out.v2", "base.en", "talk.csv/"])
+def test_a_folder_may_have_a_dot(folder, parrot, run):
+    assert run(f"a.ogg -o {folder}")[0] == 0 and outputs(folder) == {"a.txt": "a.ogg\n"}
+
+
+def test_an_archive_with_a_version_1_ledger_resumes_and_loses_nothing(parrot, run):
+    for folder in ("monday", "tuesday", "out"):
+        os.mkdir(folder)
+        shutil.copy("a.ogg", f"{folder}/talk.mp3" if folder != "out" else "c.ogg")
+    shutil.copy(Path(__file__).with_name("outputs_v1.jsonl"), Path("out", LEDGER))
+    Path("out/talk.txt").write_text("perhaps corrected")
+    both = "monday/talk.mp3 tuesday/talk.mp3 -o out"
+    assert run(f"{both} --skip-existing")[0] == 0 and parrot.heard == ["tuesday/talk.mp3"]
+    parrot.suffix = " again"
+    run(both)
+    assert outputs() == {
+        "talk.txt": "perhaps corrected",
+        "talk.2.txt": "monday/talk.mp3 again\n",
+        "talk.mp3.txt": "tuesday/talk.mp3 again\n",
+    }
+
+
+@pytest.mark.parametrize("flags", ["", "-f json", "-o out", "--progress", "--no\x1b[2J", "-f \x1b"])
+def test_file_names_reach_the_terminal_as_text(flags, parrot, run):
+    name = "e\x1b[31m\n\x9b\u202e\udcff.ogg"
+    shutil.copy("a.ogg", name)
+    parrot.events = lambda audios, **_: ((i, Transcript("")) for i in range(len(audios)))
+    _, out, err = run(flags, name, "b.ogg", f"gone{name}")
+    assert "\\u001b" in err or "\\x1b" in err
+    assert not set(out + err) & set("\x1b\x9b\u202e\udcff") and "m\n" not in out + err
+    assert flags != "-f json" or json.loads(out.splitlines()[0])["file"] == name
+
+
+def test_an_unexpected_error_is_one_line_and_never_status_1(parrot, run):
+    parrot.after_segment = lambda: json.loads("[" * 100_000)
+    status, _, err = run("a.ogg -m tiny")
+    assert status == 2 and "unexpected RecursionError" in err and err.count("\n") == 1
+
+
 def test_a_full_disk_stops_the_run_and_keeps_the_old_output(parrot, run, monkeypatch):
     def fill(path, data):
         with path.open("wb") as file:
@@ -194,6 +293,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_old_output(parrot, run, monkeyp
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     run("b.ogg -o out")
+    parrot.suffix = " again"
     monkeypatch.setattr(Path, "write_bytes", fill)
     assert run("a.ogg b.ogg -o out -m tiny") == (1, "", "refimpl: out/b.txt: No space left on device\n")
     assert sorted(os.listdir("out")) == [LEDGER, "b.txt"] and outputs() == {"b.txt": "b.ogg\n"}

@@ -7,7 +7,7 @@ import pytest
 from media import encode, signal
 
 from refimpl import InputError
-from refimpl.archive import claim, gather
+from refimpl.archive import Input, Outputs, gather, outputs
 from refimpl.archive.outputs import LEDGER
 
 WAV = encode("wav", signal(0.1), 16000)
@@ -26,7 +26,8 @@ def make(*paths, content=WAV):
 
 
 def names(*paths, out="out"):
-    return [str(stem.relative_to(out)) for stem in claim(gather(paths, pytest.fail), Path(out))]
+    found = Outputs(inputs := gather(paths, pytest.fail), Path(out))
+    return [str(next(found.paths(item, "txt")).relative_to(out).with_suffix("")) for item in inputs]
 
 
 def test_a_folder_gives_what_holds_audio():
@@ -94,6 +95,14 @@ def test_a_version_1_ledger_even_with_a_torn_line():
     with Path("out", LEDGER).open("a") as ledger:
         ledger.write('\n{"version": 1, "output": "../escape", "input": "../new.mp3"}\n{"version": 1, "outp')
     assert names("tuesday/talk.mp3", "monday/talk.mp3", "new.mp3") == ["talk.mp3", "talk", "new"]
-    Path("out", LEDGER).write_text('{"version": 2, "output": "a", "input": "b"}')
-    with pytest.raises(InputError, match="version 2"):
+    Path("out", LEDGER).write_text('{"version": 3, "output": "a", "input": "b"}')
+    with pytest.raises(InputError, match="version 3"):
         names("new.mp3")
+
+
+def test_naming_takes_work_in_proportion_to_the_inputs(monkeypatch):
+    calls, key = [], outputs.key
+    monkeypatch.setattr(outputs, "key", lambda name: calls.append(name) or key(name))
+    inputs = [Input(f"{i}/x/talk.wav", Path("talk.wav")) for i in range(500)]
+    assert next(Outputs(inputs, Path("out")).paths(inputs[-1], "txt")).name == "talk-500.txt"
+    assert len(calls) < 30 * len(inputs)

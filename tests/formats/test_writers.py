@@ -40,6 +40,7 @@ def transcript(*segments):
 
 
 def cues(result, **layout):
+    layout = {"cue_per_segment": True} | layout
     blocks = [block.split("\n", 1) for block in result.render("vtt", **layout).split("\n\n")[1:-1]]
     return [(*(float(time[3:]) for time in times.split(" --> ")), text) for times, text in blocks]
 
@@ -58,16 +59,17 @@ TWO = transcript(said(0, " one", " two", " three"), said(1.5, " four", " five"),
 def test_the_five_formats():
     assert PLAIN.render("txt") == "Hello.\n你好。\n"
     assert PLAIN.render("tsv") == "start\tend\ttext\n0\t1500\tHello.\n3600000\t3661250\t你好。\n"
-    assert PLAIN.render("srt") == (
+    assert PLAIN.render("srt", cue_per_segment=True) == (
         "1\n00:00:00,000 --> 00:00:01,500\nHello.\n\n2\n01:00:00,000 --> 01:01:01,250\n你好。\n\n"
     )
-    assert PLAIN.render("vtt") == (
+    assert PLAIN.render("vtt", cue_per_segment=True) == (
         "WEBVTT\n\n00:00.000 --> 00:01.500\nHello.\n\n01:00:00.000 --> 01:01:01.250\n你好。\n\n"
     )
     result = json.loads(PLAIN.render("json"))
-    assert list(result) == ["text", "segments", "language"] and "你好" in PLAIN.render("json")
+    assert list(result) == ["text", "segments", "language", "duration"] and "你好" in PLAIN.render("json")
     assert " ".join(result["segments"][0]) == (
-        "id seek start end text tokens temperature avg_logprob compression_ratio no_speech_prob language channel"
+        "id seek start end text tokens temperature avg_logprob compression_ratio no_speech_prob"
+        " language channel"
     )
     assert TWO["segments"][2]["words"] == [{"word": " six", "start": 9, "end": 9.4, "probability": 1}]
 
@@ -86,6 +88,7 @@ def test_json_is_strict():
 
 def test_text_stays_text():
     result = transcript(*(segment(i, i + 1, text) for i, text in enumerate(AWKWARD)))
+    result.sequential = True
     expected = [" ".join(text.split()) for text in AWKWARD]
     assert result.render("txt").splitlines() == expected
     assert [row[2] for row in csv.reader(io.StringIO(result.render("tsv")), "excel-tab")][1:] == expected
@@ -93,6 +96,13 @@ def test_text_stays_text():
     assert [text.replace("\u2060", "") for text in played(result.render("srt"))] == expected
     assert played(result.render("vtt"))[:5] == expected[:5]
     assert result.render("srt").count("-->") == result.render("vtt").count("-->") == len(AWKWARD)
+
+
+def test_no_cell_is_a_formula():
+    texts = ["=1+1", "+x", "- Yes.", "@home", "-2+3", "-5", "+3.25", "a=b"]
+    table = transcript(*(segment(0, 1, text) for text in texts)).render("tsv")
+    cells = [row.split("\t")[2] for row in table.splitlines()[1:]]
+    assert cells == ["'=1+1", "'+x", "'- Yes.", "'@home", "'-2+3", "-5", "+3.25", "a=b"]
 
 
 def test_width_wraps_within_segments():
@@ -110,7 +120,6 @@ def test_width_and_count_fill_cues_but_not_across_a_pause():
 
 def test_words_per_line():
     assert [text for *_, text in cues(TWO, max_words_per_line=2)] == ["one two", "three", "four five", "six"]
-    assert cues(TWO, max_words_per_line=1, max_line_count=2)[0] == (0, 0.9, "one\ntwo")
 
 
 def test_highlighting():
@@ -119,13 +128,13 @@ def test_highlighting():
         (1.4, 1.5, "a&lt;b\nc"),
         (1.5, 1.9, "a&lt;b\n<u>c</u>"),
     ]
-    assert played(transcript(said(0, " a")).render("srt", highlight_words=True)) == [r"{\u1}a{\u0}"]
+    assert played(transcript(said(0, " a")).render("srt", highlight_words=True))[:1] == [r"{\u1}a{\u0}"]
 
 
 def test_lines_without_word_times():
-    assert cues(transcript(segment(0, 8, " abc def")), max_words_per_line=1) == [(0, 4, "abc"), (4, 8, "def")]
-    japanese = transcript(segment(0, 9, "今日は、「晴れ」です。OK"))
-    assert cues(japanese, max_line_width=4) == [(0, 9, "今日は、\n「晴れ」\nです。\nOK")]
+    assert cues(transcript(segment(0, 6, " abc def")), max_words_per_line=1) == [(0, 3, "abc"), (3, 6, "def")]
+    japanese = transcript(segment(0, 6, "今日は、「晴れ」です。OK"))
+    assert cues(japanese, max_line_width=4) == [(0, 6, "今日は、\n「晴れ」\nです。\nOK")]
 
 
 @given(
@@ -150,7 +159,7 @@ def test_any_words_are_kept_within_the_limits(texts, width, count, timed):
 
 def test_a_cue_comes_before_the_next_segment_is_asked_for():
     segments = iter(TWO.segments)
-    assert "one two three" in next(srt(segments, Layout()))
+    assert "one two three" in next(srt(segments, Layout(cue_per_segment=True)))
     assert len(list(segments)) == 2
 
 
@@ -164,7 +173,6 @@ def test_save_goes_by_suffix_in_utf8(tmp_path):
     [
         ("a.doc", {}),
         ("a.srt", {"max_line_width": 0}),
-        ("a.srt", {"max_line_count": 2}),
         ("a.srt", {"highlight_words": True}),
     ],
 )
