@@ -15,8 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from refimpl.checkpoints.synthetic import PUBLISHED
-from refimpl.families import load_random
+from refimpl.families import load_random, published_sizes
 
 
 def resident(field):
@@ -37,13 +36,13 @@ def write_input(folder, family, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("size", choices=PUBLISHED)
+    parser.add_argument("size", choices=published_sizes())
     parser.add_argument("--blocks", type=int, help="in place of AuriStream's or Whisper's published depth")
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--per-frame", action="store_true", help="write every frame to a file; do not pool")
     args = parser.parse_args()
     if args.blocks:
-        PUBLISHED[args.size][0].update(n_layer=args.blocks, encoder_layers=args.blocks)
+        published_sizes()[args.size][0].update(n_layer=args.blocks, encoder_layers=args.blocks)
     model = load_random(args.size, "cpu")
     loaded, began = resident("VmRSS"), time.process_time()
     with tempfile.TemporaryDirectory() as name:

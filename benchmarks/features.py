@@ -22,7 +22,6 @@ from refimpl import bench
 from refimpl.audio import read
 from refimpl.engine import Request
 from refimpl.families import load_random
-from refimpl.voxtral.cache import PrefixCache
 
 RATE = 16000
 
@@ -84,19 +83,14 @@ def auristream_rows(args):
 def voxtral_rows(args):
     model, clips = load_random("voxtral-mini", args.backend, args.dtype), bench.noise(60)
     prompt, audio = [1, 3, 25, *[24] * 375 * 60, 4], np.concatenate(clips)
-    rules, prefixes = model.rules(None, 0.95, ()), PrefixCache(model.ops, model.net)
+    rules, prefixes = model.rules(None, 0.95, ()), model.prefixes
 
     def turn(tokens):
         def request(cached):
-            return Request(
-                tokens,
-                200,
-                None if cached else model.encode_audio([np.array(tokens)], [audio], RATE)[0],
-                0.2,
-                cached=cached,
-            )
+            rows = None if cached else model.encode_audio([np.array(tokens)], [audio], RATE)[0]
+            return Request(tokens, 200, rows, 0.2, rules=rules)
 
-        return list(prefixes.answer(np.array(tokens), rules, request))
+        return list(prefixes.answer(np.array(tokens), request))
 
     def first_turn():
         prefixes.latest = None

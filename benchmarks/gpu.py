@@ -17,8 +17,9 @@ from pathlib import Path
 
 import cupy
 
-from refimpl import bench
-from refimpl.checkpoints.synthetic import PUBLISHED
+from refimpl.auristream import bench as auristream_bench
+from refimpl.families import published_sizes
+from refimpl.voxtral import bench as voxtral_bench
 
 PEER = [sys.executable, str(Path(__file__).parent / "peers" / "torch_gpu.py")]
 OURS = [sys.executable, "-m", "refimpl", "bench", "--backend", "cuda"]
@@ -28,7 +29,8 @@ RUNS += [("auristream-100m", 1, None), ("auristream-1b", 1, None)]
 COLD = """
 import sys, refimpl
 from refimpl import bench
-bench.transcribe_noise(refimpl.load(sys.argv[1], "cuda"), bench.noise(1), bench.TOKENS["Whisper"])
+from refimpl.whisper import bench as whisper_bench
+whisper_bench.transcribe_noise(refimpl.load(sys.argv[1], "cuda"), bench.noise(1), whisper_bench.TOKENS)
 """
 
 
@@ -81,7 +83,7 @@ def table(results, theirs, ceiling):
         return {setup: figure(times) for setup, times in theirs.get((size, batch), {}).items()}
 
     for (size, batch, dtype), result in results.items():
-        config, tokens = PUBLISHED[size][0], result["tokens"]
+        config, tokens = published_sizes()[size][0], result["tokens"]
         if config["model_type"] == "whisper":
             layers, audio = config["decoder_layers"], 30 * batch
             step = 2 * (layers * (14 * 1280**2 + batch * 2 * 1280 * (1500 + tokens / 2)) + 51866 * 1280)
@@ -101,7 +103,7 @@ def table(results, theirs, ceiling):
                 30 * 106_954_752,
                 131072 * 3072,
                 30 * 2048,
-                len(bench.voxtral_prompt()),
+                len(voxtral_bench.PROMPT),
             )
         else:
             width, layers = config["n_embd"], config["n_layer"]
@@ -109,7 +111,7 @@ def table(results, theirs, ceiling):
                 layers * 12 * width**2,
                 8192 * width,
                 layers * 2 * width,
-                bench.AURISTREAM_PROMPT,
+                auristream_bench.PROMPT_LENGTH,
             )
         step = (weights + head) * (1 if dtype else 2) + 2 * cache * (prompt + tokens / 2)
         speed = result["decode_tokens_per_second"]

@@ -15,14 +15,15 @@ from safetensors.numpy import save_file
 
 import refimpl
 from refimpl.backend import Ops
-from refimpl.checkpoints.synthetic import PUBLISHED, RandomTensors
+from refimpl.checkpoints.synthetic import RandomTensors
+from refimpl.families import published_sizes
 
 VARIANTS = Path(__file__).parent.parent / "golden" / "voxtral" / "variants.json"
 
 
 def write(folder):
     """The names and shapes are transformers' for one layer at Mini's widths, repeated. A shard per layer."""
-    config, parameters = PUBLISHED["voxtral-mini"]
+    config, parameters = published_sizes()["voxtral-mini"]
     shards = {}
     for name, shape in json.loads(VARIANTS.read_text())["mini"]["shapes"].items():
         side = config["audio_config" if name.startswith("audio") else "text_config"]

@@ -1,171 +1,143 @@
-"""`Ops`: the reference ops bound to an array module. It is the `numpy` backend and the base of the others.
+"""`Ops`: the reference ops, with what the engine needs around them. Every backend is one, or a subclass."""
 
-A backend replaces some methods. The composite ones only call the primitives, so that a backend
-may fuse them while a model stays written once.
-"""
-
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from . import frameworks
 from .errors import BackendError, InputError
-from .reference import ops, sampling
+from .reference import sampling
+from .reference.arrays import Array
+from .reference.ops import ArrayOps
 from .reference.sampling import Masks, Rows, Rules
-from .reference.weights import KV, Activation, Array, ArrayModule, LayerNorm, Linear, Norm, RMSNorm
+from .reference.weights import KV
 
 DTYPES = ("float64", "float32", "float16", "bfloat16", "int8")
+SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "cupy": "cupyx.scipy.special"}
 R = TypeVar("R")
 
 
 def as_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
 
 
-class Ops:
+class Ops(ArrayOps):
     name = "numpy"
-    xp: ArrayModule = np
+    xp: Any = np  # backends use their own module's functions too, beyond the standard
     on_gpu = False
-    poll = 1  # decode steps between looks at which rows have finished
-    windows = 1  # 30 s windows per encoder pass
-    prefill = 512  # prompt positions per decoder pass
+    steps_per_sync = 1  # decode steps between looks at which rows have finished
+    encoder_batch_size = 1  # 30 s windows in an encoder pass
+    prefill_chunk_size = 512  # prompt positions in a decoder pass
 
-    def __init__(self, dtype: str | None = None, half: str = "float16", card: int | None = None) -> None:
-        """`dtype` is the user's choice, and `half` the 16-bit type that suits the model."""
+    def __init__(
+        self, dtype: str | None = None, half: str = "float16", card: int | None = None, *, xp: Any = None
+    ) -> None:
+        """`dtype` is the user's choice, `half` the 16-bit type that suits the model, `xp` an array module."""
         if card is not None:
             raise InputError(f"the {self.name} backend has no cards to choose from; use cuda:{card}")
-        self.storage = dtype  # of matrices; None leaves it to the loader
-        self.wide = as_dtype("float64" if dtype == "float64" else "float32")  # of sums and statistics
-        self.dtype = self.wide  # of activations and caches
+        if isinstance(xp, ModuleType):
+            self.name = xp.__name__
+        wide = "float64" if dtype == "float64" else "float32"
+        super().__init__(frameworks.namespace(xp or self.xp, wide), wide)
+        self.storage = dtype  # the type of matrices; None leaves it to the loader
         self.lock = threading.RLock()
         self.tables: dict[object, list[Array]] = {}
+        OPEN.add(self)
 
-    # Primitives: compute in the wide type, round once.
+    # numpy and CuPy have an erf of their own, and can write into an array.
 
-    def embed(self, ids: Array, table: Linear, residual: Array | None = None) -> Array:
-        x = ops.embed(self.xp, ids, table, self.wide)
-        return self.narrow(x if residual is None else x + self.widen(residual))
+    @cached_property
+    def mutable(self) -> "Ops":
+        """The ops that hold what is written in place, such as the engine's caches: these, or else numpy's."""
+        return self if self.xp.__name__ in SPECIAL_FUNCTIONS else Ops(self.storage)
 
-    def linear(
-        self, x: Array, w: Linear, act: Activation | None = None, residual: Array | None = None
-    ) -> Array:
-        residual = None if residual is None else self.widen(residual)
-        return self.narrow(ops.linear(self.xp, self.widen(x), w, act, residual))
+    def to_mutable(self, x: Array) -> Array:
+        return x if self.mutable is self else self.to_numpy(x)
 
-    def layer_norm(self, x: Array, w: LayerNorm) -> Array:
-        return self.narrow(ops.layer_norm(self.xp, self.widen(x), w))
-
-    def rms_norm(self, x: Array, w: RMSNorm) -> Array:
-        return self.narrow(ops.rms_norm(self.xp, self.widen(x), w))
-
-    def rope(self, x: Array, inv_freq: Array, pos: Array) -> Array:
-        return self.narrow(ops.rope(self.xp, self.widen(x), inv_freq, pos))
+    def erf(self, x: Array) -> Array:
+        special = SPECIAL_FUNCTIONS.get(self.xp.__name__)
+        return import_module(special).erf(x) if special else super().erf(x)
 
     def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
-        return ops.update_kv_cache(self.xp, cache, k, v, pos)
+        if self.mutable is not self:
+            return super().update_kv_cache(cache, k, v, pos)
+        slot = self.xp.arange(len(k)) if cache.slot is None else cache.slot
+        cache.k[slot[:, None], pos], cache.v[slot[:, None], pos] = k, v
+        return cache
 
-    def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
-        return self.narrow(ops.attention(self.xp, self.widen(q), kv, pos))
+    def constants(self, make: Callable[..., Iterable[Array]], *arguments: object) -> list[Array]:
+        if self.mutable is not self:  # under `jax.jit` they are tracers, which must not be kept
+            return super().constants(make, *arguments)
+        if (key := (make, *arguments)) not in self.tables:
+            self.tables[key] = super().constants(make, *arguments)
+        return self.tables[key]
 
-    def attention_scores(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
-        return ops.attention_scores(self.xp, self.widen(q), kv, pos)
+    # Choosing tokens. The engine calls these on `mutable`.
 
-    def spectrum(self, frames: Array, fourier: Array) -> Array:
-        return ops.spectrum(self.xp, frames, fourier)
+    def apply_rules(self, logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:
+        return sampling.apply_rules(self.xp, logits, rows, rules, masks)
 
-    def pick(self, logits: Array, rows: Rows, rules: Rules) -> Array:
-        return sampling.pick(self.xp, logits, rows, rules)
+    def sample(self, logits: Array, rows: Rows, rules: Rules) -> Array:
+        return sampling.sample(self.xp, logits, rows, rules)
 
-    def best(self, logprobs: Array, n: int) -> tuple[Array, Array]:
-        return sampling.best(self.xp, logprobs, n)
-
-    def tap(self, name: str, x: Array) -> Array:
-        """Names a value that no weight names. Only tracing does anything with it."""
-        return x
-
-    # Composites.
-
-    def norm(self, x: Array, w: Norm) -> Array:
-        return self.layer_norm(x, w) if isinstance(w, LayerNorm) else self.rms_norm(x, w)
-
-    def norm_linear(self, x: Array, norm: Norm, w: Linear, act: Activation | None = None) -> Array:
-        return self.linear(self.norm(x, norm), w, act)
-
-    def logits(self, x: Array, norm: Norm, head: Linear) -> Array:
-        return self.widen(self.norm_linear(x, norm, head))
-
-    def conv1d(self, x: Array, w: Linear, stride: int = 1, act: Activation | None = None) -> Array:
-        return self.linear(ops.unfold(self.xp, x, w.weight.shape[1] // x.shape[2], stride), w, act)
-
-    def attend(
-        self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
-    ) -> Array:
-        """Self-attention after its projection: rotate, remember, attend."""
-        if inv_freq is not None:
-            q, k = self.rope(q, inv_freq, pos), self.rope(k, inv_freq, pos)
-        return self.attention(q, KV(k, v) if cache is None else self.update_kv_cache(cache, k, v, pos), pos)
+    def beam_candidates(self, logprobs: Array, n: int) -> tuple[Array, Array]:
+        return sampling.beam_candidates(self.xp, logprobs, n)
 
     def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
+        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, num_candidates: int = 0
     ) -> tuple[Array, Array] | None:
-        """Extend each row by one token. Also gives the `beam_candidates` likeliest tokens."""
-        logprobs = sampling.constrain(self.xp, logits, rows, rules, masks)
-        sampling.append(self.xp, rows, self.pick(logprobs, rows, rules), logprobs, masks)
-        return self.best(logprobs, beam_candidates) if beam_candidates else None
+        """Extend each row by one token, in place. Also gives the beam candidates, if any are wanted."""
+        logprobs = self.apply_rules(logits, rows, rules, masks)
+        for old, new in zip(
+            rows, sampling.append(self.xp, rows, self.sample(logprobs, rows, rules), logprobs, masks)
+        ):
+            if new is not old:
+                old[...] = new
+        return self.beam_candidates(logprobs, num_candidates) if num_candidates else None
 
     # Memory and scheduling.
 
-    def widen(self, x: Array) -> Array:
-        return x.astype(self.wide, copy=False)
-
-    def narrow(self, x: Array) -> Array:
-        return x.astype(self.dtype, copy=False)
-
     def asarray(self, x: Array) -> Array:
-        return self.xp.asarray(x)
+        return self.xp.asarray(x) if self.mutable is self else frameworks.from_numpy(self.xp, x)
 
-    def constants(self, make: Callable[..., Iterable[Array]], *arguments: object) -> list[Array]:
-        """The host arrays of `make(*arguments)`, copied to the backend only once."""
-        if (key := (make, *arguments)) not in self.tables:
-            self.tables[key] = [self.asarray(x) for x in make(*arguments)]
-        return self.tables[key]
+    def to_numpy(self, x: Array) -> Array:
+        return np.asarray(x) if self.mutable is self else frameworks.to_numpy(x)
 
-    def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        return np.asarray(x)
-
-    def copy_to(self, out: np.ndarray[Any, Any], x: Array) -> None:
-        """Fill a contiguous host array of the same shape and type."""
+    def copy_to(self, out: Array, x: Array) -> None:
+        """Fill a contiguous numpy array of the same shape and type."""
         out[...] = self.to_numpy(x)
 
     def new_cache(self, layers: int, slots: int, capacity: int, heads: int, size: int) -> Array:
         """[layers, 2, slots, S, K, d], each head contiguous. Zeroed: a masked NaN still poisons attention."""
-        return self.xp.zeros((layers, 2, slots, heads, capacity, size), self.dtype).swapaxes(3, 4)
+        return self.mutable.xp.zeros((layers, 2, slots, heads, capacity, size), self.dtype).swapaxes(3, 4)
 
     def bucket(self, rows: int) -> int:
         """The batch size at which to run so many rows."""
         return rows
 
-    def replay(self, step: Callable[[], R]) -> Callable[[], R]:
+    def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]:
         """A function that does what `step` does. Its result lasts until its next call."""
         return step
 
-    def repeat(
-        self, function: Callable[..., R], w: Any, *inputs: Array | None, kept: dict[Any, Any] | None = None
+    def graphed(
+        self, function: Callable[..., R], w: Any, *inputs: Array | None, graphs: dict[Any, Any] | None = None
     ) -> R:
-        """`function(self, w, *inputs)`, which gives an array or None and is likely to come again.
+        """`function(self, w, *inputs)`, which gives an array or None, and is likely to be called again.
 
-        A backend may record it for these shapes. The recordings go in `kept`, if `w` is short-lived.
+        A backend may capture a graph for these shapes. It goes in `graphs`, if `w` is short-lived.
         """
         return function(self, w, *inputs)
 
     def spare_memory(self) -> int:
-        """Bytes that the caches of one batch may take."""
+        """Bytes that the KV caches of one batch may take."""
         return 1 << 30
 
     @contextmanager
@@ -184,3 +156,22 @@ class Ops:
     def loading(self, parameters: int) -> AbstractContextManager[None]:
         """`active`, while a model of this size is being put in place."""
         return self.active()
+
+
+# A fork waits for array work to pause. Otherwise the child would inherit locks that nobody will release.
+OPEN: weakref.WeakSet[Ops] = weakref.WeakSet()
+FORKING = threading.local()
+
+
+def before_fork() -> None:
+    FORKING.held = [ops for ops in list(OPEN) if ops.lock.acquire()]
+
+
+def after_fork() -> None:
+    for ops in FORKING.held:
+        ops.lock.release()
+    del FORKING.held
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=after_fork)

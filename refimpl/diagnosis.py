@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .backend import Ops
+from .reference.arrays import Array
 from .reference.ops import quantize
 from .reference.sampling import Masks, Rows, Rules, Timestamps
-from .reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from .reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
 
 
 class Draw:
@@ -118,7 +119,7 @@ def next_token(
 def replay(ops: Ops, draw: Draw) -> list[Array]:
     """A recorded step must follow its inputs, and keep its temporaries from later allocations."""
     x, w, gains = draw.normal(40, 64), draw.matrix(64, 64), draw.norm("rms", 64)
-    step = ops.replay(lambda: ops.linear(ops.norm_linear(x, gains, w, "gelu")[:3], w))
+    step = ops.capture_graph(lambda: ops.linear(ops.norm_linear(x, gains, w, "gelu")[:3], w))
     results = []
     for _ in range(2):
         x[...] = draw.normal(40, 64)

@@ -1,48 +1,64 @@
-"""`refimpl.load`."""
+"""`refimpl.load`, and the table of model families. A family's folder has a `model` and a `bench` module."""
 
 import os
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .backend import Ops
 from .checkpoints import hub
 from .checkpoints.files import Tensors, read_json
-from .checkpoints.synthetic import PUBLISHED, RandomTensors
+from .checkpoints.synthetic import RandomTensors
 from .errors import CheckpointError, InputError
-from .registry import open_backend
+from .registry import Backend, open_backend
 
-# By the start of config.json's model_type, so that a family can refuse its own variants by name.
+# The start of config.json's model_type, and the family's class. Its folder is that name in lower case.
 FAMILIES = {"whisper": "Whisper", "voxtral": "Voxtral", "llama": "Voxtral", "auristream": "AuriStream"}
 
+if TYPE_CHECKING:
+    from .auristream.model import AuriStream
+    from .voxtral.model import Voxtral
+    from .whisper.model import Whisper
 
-def family_of(config: dict[str, Any], origin: object) -> Any:
+    class AnyModel(Whisper, Voxtral, AuriStream):  # type: ignore[misc]
+        """A checkpoint's family is known only once it is read, so type checkers see all their methods."""
+
+
+def family_module(family: str, name: str) -> Any:
+    """A module of a family's folder, imported only when it is needed."""
+    return import_module(f".{family.lower()}.{name}", __package__)
+
+
+def family_of(config: dict[str, Any], origin: object) -> type["AnyModel"]:
     kind = str(config.get("model_type"))
     name = next((name for prefix, name in FAMILIES.items() if kind.lower().startswith(prefix)), None)
     if name is None:
-        raise CheckpointError(f"{origin}: model_type {kind!r} is not Whisper, Voxtral or AuriStream")
+        *others, last = dict.fromkeys(FAMILIES.values())
+        raise CheckpointError(f"{origin}: model_type {kind!r} is not {', '.join(others)} or {last}")
     if config.get("quantization_config") or config.get("quantization"):
         raise CheckpointError(
             f"{origin}: quantised checkpoints are not supported; load the original with dtype int8"
         )
-    family = getattr(import_module(f".{name.lower()}.model", __package__), name)
+    family = getattr(family_module(name, "model"), name)
     family.check_config(config)
     return family
 
 
 def load(
     name_or_folder: str | os.PathLike[str],
-    backend: str = "auto",
+    backend: Backend = "auto",
     dtype: object = None,
     *,
     cache_dir: str | None = None,
-) -> Any:
+) -> "AnyModel":
     """Open a Whisper, Voxtral or AuriStream checkpoint: a folder, a hub name, or a size such as "base".
 
-    `backend` is auto, numpy, cpu, cupy, cuda or cuda:N. `dtype` is float64, float32, float16, bfloat16
-    or int8; by default the cuda backend computes in 16 bits and the others in float32.
+    `backend` is auto, numpy, cpu, cupy, cuda or cuda:N; an array module such as `jax.numpy` or `torch`; or
+    an `Ops` instance. `dtype` is float64, float32, float16, bfloat16 or int8; by default the cuda backend
+    computes in 16 bits and the others in float32.
     """
 
-    def check(folder: Path) -> tuple[dict[str, Any], Any, Any]:
+    def check(folder: Path) -> tuple[dict[str, Any], type["AnyModel"], Ops]:
         config = read_json(folder / "config.json")
         family = family_of(config, name_or_folder)
         return config, family, open_backend(backend, dtype, family.half)
@@ -57,12 +73,19 @@ def load(
     return model
 
 
-def load_random(size: str, backend: str = "auto", dtype: object = None) -> Any:
+def published_sizes() -> dict[str, tuple[dict[str, Any], float]]:
+    """Each size's config.json and its parameter count."""
+    return {
+        size: item for name in FAMILIES.values() for size, item in family_module(name, "bench").SIZES.items()
+    }
+
+
+def load_random(size: str, backend: Backend = "auto", dtype: object = None) -> "AnyModel":
     """A model of a published size with random weights. It has no tokenizer."""
-    if size not in PUBLISHED:
-        raise InputError(f"unknown size {size!r}; choose from {', '.join(PUBLISHED)}")
-    config, parameters = PUBLISHED[size]
+    if size not in (sizes := published_sizes()):
+        raise InputError(f"unknown size {size!r}; choose from {', '.join(sizes)}")
+    config, parameters = sizes[size]
     family = family_of(config, size)
     ops = open_backend(backend, dtype, family.half)
     with ops.loading(int(parameters)):
-        return family(ops, RandomTensors(ops, int(parameters), family.half), config, None)
+        return family(ops, RandomTensors(ops.mutable, int(parameters), family.half), config, None)

@@ -2,9 +2,13 @@
 
 import warnings
 from importlib.metadata import entry_points
+from types import ModuleType
+from typing import TypeAlias
 
 from .backend import DTYPES, Ops
 from .errors import BackendError, InputError
+
+Backend: TypeAlias = str | ModuleType | Ops
 
 
 class NoGpuError(BackendError):
@@ -15,11 +19,21 @@ def backend_names() -> list[str]:
     return sorted(entry_points(group="refimpl.backends").names)
 
 
-def open_backend(name: str = "auto", dtype: object = None, half: str = "float16") -> Ops:
-    """`name` is `auto` or a registered name, with `:N` to pick a card."""
-    dtype = None if dtype is None else getattr(dtype, "__name__", str(dtype))
+def open_backend(name: Backend = "auto", dtype: object = None, half: str = "float16") -> Ops:
+    """`name` is `auto`, a registered name with perhaps `:N` to pick a card, an array module, or an `Ops`."""
+    dtype = None if dtype is None else getattr(dtype, "__name__", str(dtype).rpartition(".")[2])
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+    if isinstance(name, Ops):
+        if dtype not in (None, name.storage or name.dtype.name):
+            raise InputError(f"give dtype {dtype} to {type(name).__name__}() itself, not beside it")
+        return name
+    if isinstance(name, ModuleType):
+        if name.__name__ not in ("numpy", "cupy"):
+            return Ops(dtype, xp=name)
+        name = name.__name__
+    if not isinstance(name, str):
+        raise InputError(f"backend must be a name, an array module or an Ops instance, not {name!r}")
     if name == "auto":
         try:
             return open_backend("cuda", dtype, half)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from refimpl.backend import Ops
-from refimpl.reference import sampling
+from refimpl.reference.arrays import Array
 from refimpl.reference.sampling import Masks, Rows, Rules
-from refimpl.reference.weights import KV, Activation, Array, LayerNorm, Linear, RMSNorm
+from refimpl.reference.weights import KV, Activation, LayerNorm, Linear, RMSNorm
 
 from . import attention, choice, elementwise, linear
 from .threads import pool
@@ -41,7 +41,7 @@ class CpuOps(Ops):
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
-        if inv_freq is not None:  # together, for one table of sines
+        if inv_freq is not None and pos is not None:  # together, for one table of sines
             both = self.rope(np.concatenate([q, k], axis=2), inv_freq, pos)
             q, k = both[:, :, : q.shape[2]], both[:, :, q.shape[2] :]
         return super().attend(q, k, v, pos, None, cache)
@@ -50,18 +50,14 @@ class CpuOps(Ops):
         z = np.fft.rfft(frames, norm="ortho")  # without a norm, numpy takes its slower float64 route
         return (z.real * z.real + z.imag * z.imag) * frames.shape[-1]
 
-    def pick(self, logits: Array, rows: Rows, rules: Rules) -> Array:
-        return choice.pick(logits, rows, rules)
+    def apply_rules(self, logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:
+        return choice.apply_rules(logits, rows, rules, masks)
 
-    def best(self, logprobs: Array, n: int) -> tuple[Array, Array]:
-        return choice.best(logprobs, n)
+    def sample(self, logits: Array, rows: Rows, rules: Rules) -> Array:
+        return choice.sample(logits, rows, rules)
 
-    def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
-    ) -> tuple[Array, Array] | None:
-        logprobs = choice.constrain(logits, rows, rules, masks)
-        sampling.append(np, rows, self.pick(logprobs, rows, rules), logprobs, masks)
-        return self.best(logprobs, beam_candidates) if beam_candidates else None
+    def beam_candidates(self, logprobs: Array, n: int) -> tuple[Array, Array]:
+        return choice.beam_candidates(logprobs, n)
 
     def narrow(self, x: Array) -> Array:
         """Activations are wide here, so this is how a checkpoint's 16-bit weights are widened."""

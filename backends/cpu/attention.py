@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl.reference import ops
-from refimpl.reference.weights import KV, Array
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import KV
 
+from .elementwise import REFERENCE
 from .linear import SMALL, has_small_kernels
 from .threads import pool, spans
 
@@ -22,7 +23,7 @@ SHARED = 1 << 18  # key elements; fewer are read before another thread can wake
 RANGE = 1e25  # of a softmax's sums; float32 has room left for the values and the small weights
 
 
-class Block(NamedTuple):
+class Tile(NamedTuple):
     rows: list[int]  # of the batch, in the order of their slots; each slot has equally many
     slots: slice
     heads: slice  # key heads
@@ -45,7 +46,7 @@ def runs(slots: list[int], most: int) -> Iterator[tuple[list[int], slice]]:
     yield rows, slice(start, stop)
 
 
-def plan(q: Array, kv: KV, seen: int) -> list[Block]:
+def plan(q: Array, kv: KV, seen: int) -> list[Tile]:
     batch, length, heads, size = q.shape
     key_heads = kv.k.shape[2]
     slots = list(range(batch)) if kv.slot is None else kv.slot.tolist()
@@ -57,7 +58,7 @@ def plan(q: Array, kv: KV, seen: int) -> list[Block]:
         queries = len(rows) * heads // key_heads  # for each key head and position
         times = spans(length, max(SCORES // seen, QUERIES) // queries)
         parts = spans(key_heads, SCORES // (queries * times[0].stop * seen), threads // teams)
-        blocks += [Block(rows, run, part, span) for part in parts for span in times]
+        blocks += [Tile(rows, run, part, span) for part in parts for span in times]
     return blocks
 
 
@@ -69,7 +70,7 @@ def product(a: Array, b: Array) -> Array:  # [...,M,N] @ [...,N,P]
     return (a[..., None, :] @ b[..., None, :, :])[..., 0, :]
 
 
-def attend(q: Array, kv: KV, pos: Array | None, out: Array, block: Block) -> None:  # [B,T,K,H/K,d]
+def attend(q: Array, kv: KV, pos: Array | None, out: Array, block: Tile) -> None:  # [B,T,K,H/K,d]
     rows, slots, heads, times = block
     at = None if pos is None else pos[rows, times]
     seen = kv.k.shape[1] if at is None else int(at.max()) + 1
@@ -111,11 +112,11 @@ def attention(q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,
 def update_kv_cache(cache: KV, k: Array, v: Array, pos: Array) -> KV:
     """A window's keys go to fresh memory, and threads share the page faults."""
     if k.size < SHARED:
-        return ops.update_kv_cache(np, cache, k, v, pos)
+        return REFERENCE.update_kv_cache(cache, k, v, pos)
 
     def write(heads: slice) -> None:
         part = KV(cache.k[:, :, heads], cache.v[:, :, heads], cache.slot)
-        ops.update_kv_cache(np, part, k[:, :, heads], v[:, :, heads], pos)
+        REFERENCE.update_kv_cache(part, k[:, :, heads], v[:, :, heads], pos)
 
     pool.each(write, spans(k.shape[2], k.shape[2], pool.size))
     return cache

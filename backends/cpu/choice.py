@@ -3,9 +3,9 @@
 import numpy as np
 
 from refimpl.reference import sampling
+from refimpl.reference.arrays import Array
 from refimpl.reference.ops import softmax
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
-from refimpl.reference.weights import Array
 
 
 def keep_times_in_order(logits: Array, rows: Rows, at: Timestamps) -> None:
@@ -13,18 +13,20 @@ def keep_times_in_order(logits: Array, rows: Rows, at: Timestamps) -> None:
     shift = at.eot - 1
     short = logits[:, shift:].copy()
     short[:, 0] = logits[:, : at.eot].max(axis=1)
-    moved = at._replace(eot=1, timestamp_begin=at.timestamp_begin - shift)
-    short = sampling.order_timestamps(np, short, rows.new - shift, rows.num_generated, moved)
+    moved = at._replace(
+        eot=1, timestamp_begin=at.timestamp_begin - shift, timestamp_end=at.timestamp_end - shift
+    )
+    short = sampling.order_timestamps(np, short, rows.output_ids - shift, rows.num_generated, moved)
     short = sampling.prefer_timestamps(np, short, moved)
     logits[:, at.eot :] = short[:, 1:]
     logits[short[:, 0] == -np.inf, : at.eot] = -np.inf
 
 
-def constrain(logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:  # [B,V]
-    ids = np.flatnonzero(masks.banned | masks.banned_first)
+def apply_rules(logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:  # [B,V]
+    ids = np.flatnonzero(masks.suppress | masks.begin_suppress)
     logits = logits.copy()
     if len(ids):
-        logits[:, ids] = sampling.suppress(
+        logits[:, ids] = sampling.suppress_tokens(
             np, logits[:, ids], rows.num_generated, Masks(*(m[ids] for m in masks))
         )
     if rules.timestamps is not None:
@@ -69,7 +71,7 @@ def draw(logits: Array, temperature: Array, noise: Array, rules: Rules) -> int: 
         token = noisy.argmax()
 
 
-def pick(logits: Array, rows: Rows, rules: Rules) -> Array:  # [B,V] -> [B]
+def sample(logits: Array, rows: Rows, rules: Rules) -> Array:  # [B,V] -> [B]
     tokens = logits.argmax(axis=-1)  # no filter removes the likeliest token
     for i in np.flatnonzero(rows.temperature > 0):
         noise = sampling.gumbel(np, rows.seed[i : i + 1], rows.num_generated[i : i + 1], logits.shape[1])[0]
@@ -77,9 +79,9 @@ def pick(logits: Array, rows: Rows, rules: Rules) -> Array:  # [B,V] -> [B]
     return tokens
 
 
-def best(logprobs: Array, n: int) -> tuple[Array, Array]:  # [B,V] -> 2 x [B,n]
+def beam_candidates(logprobs: Array, n: int) -> tuple[Array, Array]:  # [B,V] -> 2 x [B,n]
     found = []
     for row in logprobs:
         ids = leaders(row, n)
-        found.append(ids[sampling.best(np, row[None, ids], n)[0][0]])
+        found.append(ids[np.argsort(-row[ids], kind="stable")[:n]])
     return np.array(found), np.take_along_axis(logprobs, np.array(found), axis=-1)

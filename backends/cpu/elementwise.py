@@ -3,11 +3,13 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refimpl.reference import ops
-from refimpl.reference.weights import Activation, Array, LayerNorm, Norm
+from refimpl.backend import Ops
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import Activation, LayerNorm, Norm
 
 from .threads import pool, spans
 
+REFERENCE = Ops()
 PIECE = 1 << 18  # elements; on smaller pieces, threads lose more in waiting for the GIL than the cache gains
 
 # The normal CDF is (1 + tanh(x P(x^2))) / 2 for some P. The usual "tanh GELU" stops at two terms. This
@@ -59,7 +61,7 @@ def activate(x: Array, act: Activation) -> Array:
         y = silu(x[..., :half])
         y *= x[..., half:]
         return y
-    return ops.ACTIVATIONS[act](np, x)
+    return getattr(REFERENCE, act)(x)
 
 
 def normalise(x: Array, w: Norm, out: Array) -> None:  # [N,D]

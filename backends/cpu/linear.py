@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refimpl.reference.weights import Activation, Array, Linear
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import Activation, Linear
 
 from .elementwise import PIECE, activate, widen
 from .threads import blas, pool, shares, spans

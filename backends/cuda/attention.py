@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from refimpl.reference.weights import KV, Array
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import KV
 
 from .device import Device, Grid
 from .launching import KernelOps, ceil_div
@@ -68,7 +69,11 @@ class AttentionOps(KernelOps):
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
     ) -> Array:
-        if (inv_freq is None and cache is None) or not self.by_heads(q, k, v, *(cache or ())[:2]):
+        if (
+            pos is None
+            or (inv_freq is None and cache is None)
+            or not self.by_heads(q, k, v, *((cache.k, cache.v) if cache else ()))
+        ):
             return super().attend(q, k, v, pos, inv_freq, cache)
         if cache is not None and q.shape[1] == 1:
             return self.flash_decode(q, cache, pos, self.tidy(inv_freq, self.wide), k, v)
@@ -117,8 +122,8 @@ class AttentionOps(KernelOps):
         kv: KV,
         pos: Array | None,
         inv_freq: Array | None = None,
-        k: Array = None,
-        v: Array = None,
+        k: Array | None = None,
+        v: Array | None = None,
     ) -> Array:
         batch, queries, heads, size = q.shape
         everyone = batch * queries * heads

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from refimpl.errors import BackendError
-from refimpl.reference.weights import Array, ArrayModule
+from refimpl.reference.arrays import Array
 
 from . import blas
 from .source import options, program
@@ -26,18 +26,18 @@ CONFIG = struct.Struct("7IPPI0P")  # CUlaunchConfig
 
 
 class Device(Protocol):
-    xp: ArrayModule
+    xp: Any  # cupy
     label: str
     arch: int  # compute capability, such as 90
     processors: int
-    recording: bool
+    capturing: bool
     pointer: Callable[[Array], int]
 
     def compile(self, name: str, defines: Mapping[str, int]) -> Launch: ...
     def matmul(
         self, x: Array, weight: Array, bias: Array | None, residual: Array | None, y: Array
     ) -> None: ...
-    def record(self, step: Callable[[], R]) -> Callable[[], R]: ...
+    def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]: ...
     def download(self, x: Array, out: Array | None = None) -> Array: ...
     def describe(self) -> dict[str, object]: ...
     def free_memory(self) -> int: ...
@@ -62,7 +62,7 @@ class CudaDevice:
         properties = self.cuda.runtime.getDeviceProperties(index)
         self.label, self.processors = properties["name"].decode(), properties["multiProcessorCount"]
         self.arch = 10 * properties["major"] + properties["minor"]
-        self.pool, self.recording = cupy.get_default_memory_pool(), False
+        self.pool, self.capturing = cupy.get_default_memory_pool(), False
         with self.device:
             self.stream = self.cuda.Stream(non_blocking=True)
         self.overlap = ctypes.create_string_buffer(struct.pack("i4xi", OVERLAP, 1), 72)
@@ -82,7 +82,7 @@ class CudaDevice:
         start, overlap = driver().cuLaunchKernelEx, ctypes.addressof(self.overlap)
 
         def launch(grid: Grid, threads: int, arguments: bytes) -> None:
-            early = self.recording and self.arch >= 90 and self.can_overlap
+            early = self.capturing and self.arch >= 90 and self.can_overlap
             config = CONFIG.pack(*grid, threads, 1, 1, shared, self.stream.ptr, overlap, early)
             status = start(
                 config, ctypes.c_void_p(kernel.ptr), ctypes.byref(ctypes.c_char_p(arguments)), None
@@ -101,20 +101,20 @@ class CudaDevice:
         plan, workspace = self.planner
         outputs, inputs = weight.shape
         run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None)
-        pointers = [0 if a is None else a.data.ptr for a in (x, weight, bias, residual, y, workspace)]
+        pointers = [0 if a is None else self.pointer(a) for a in (x, weight, bias, residual, y, workspace)]
         run(*pointers, self.stream.ptr)
 
-    def record(self, step: Callable[[], R]) -> Callable[[], R]:
+    def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]:
         """`step` as a CUDA graph. Nothing runs until the result is called."""
         # A graph keeps no references, so its temporaries come from a pool that lives as long as it does.
         private = self.cuda.MemoryPool(self.pool.malloc)
         self.stream.begin_capture()
-        self.recording = True
+        self.capturing = True
         try:
             with self.cuda.using_allocator(private.malloc):
                 result = step()
         finally:
-            self.recording = False
+            self.capturing = False
             graph = self.stream.end_capture()
 
         def replay(held: object = private) -> R:

@@ -3,73 +3,73 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from refimpl.reference.arrays import Array
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
-from refimpl.reference.weights import Array
 
 from .attention import AttentionOps
 from .device import Device
-from .launching import NotRecordable, ceil_div
+from .launching import NotCapturable, ceil_div
 from .matrices import MatrixOps
 
 R = TypeVar("R")
 SHORT_PASS = 3000  # positions; in a longer pass the card, not the host, sets the pace
-RECORDINGS = 8  # kept by one owner, with the shapes that it has seen once
+MAX_GRAPHS = 8  # kept by one owner, with the shapes that it has seen once
 
 
 class CudaOps(MatrixOps, AttentionOps):
     name = "cuda"
-    poll = 12
-    windows = 8
-    prefill = 4096
+    steps_per_sync = 12
+    encoder_batch_size = 8
+    prefill_chunk_size = 4096
 
     def __init__(self, device: Device, dtype: str | None, half: str) -> None:
         super().__init__(device, dtype, half)
         self.passes: dict[Any, Any] = {}
 
     def next_token(
-        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, beam_candidates: int = 0
+        self, logits: Array, rows: Rows, rules: Rules, masks: Masks, num_candidates: int = 0
     ) -> tuple[Array, Array] | None:
         batch, vocabulary = logits.shape
-        ids, logprobs = (self.xp.empty((batch, beam_candidates), kind) for kind in ("int32", "float32"))
+        ids, logprobs = (self.xp.empty((batch, num_candidates), kind) for kind in ("int32", "float32"))
         arguments = rows._asdict() | masks._asdict() | (rules.timestamps or Timestamps(0, 0))._asdict()
-        del arguments["slot"], arguments["source"], arguments["new"]
-        per_row, per_token = (stride // 4 for stride in rows.new.strides)
+        del arguments["slot"], arguments["cross_slot"], arguments["output_ids"]
+        per_row, per_token = (stride // 4 for stride in rows.output_ids.strides)
         self.kernel("next_token", TIMESTAMPS=rules.timestamps is not None)(
             (batch, 1, 1), 1024, logits=self.tidy(logits, self.wide), vocabulary=vocabulary, **arguments,
-            tokens=rows.new, per_row=per_row, per_token=per_token,
+            tokens=rows.output_ids, per_row=per_row, per_token=per_token,
             top_k=rules.top_k, top_p=1 if rules.top_p is None else rules.top_p,
-            beam_candidates=beam_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
+            num_candidates=num_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
         )  # fmt: skip
-        return (ids, logprobs) if beam_candidates else None
+        return (ids, logprobs) if num_candidates else None
 
     def bucket(self, rows: int) -> int:
         return 1 << (rows - 1).bit_length() if rows <= 8 else ceil_div(rows, 8) * 8
 
-    def replay(self, step: Callable[[], R]) -> Callable[[], R]:
+    def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]:
         try:
-            return self.device.record(step)
-        except NotRecordable:
+            return self.device.capture_graph(step)
+        except NotCapturable:
             return step
 
-    def repeat(
-        self, function: Callable[..., R], w: Any, *inputs: Array | None, kept: dict[Any, Any] | None = None
+    def graphed(
+        self, function: Callable[..., R], w: Any, *inputs: Array | None, graphs: dict[Any, Any] | None = None
     ) -> R:
-        """Launching a pass over one window takes longer than running it, so its second time is recorded."""
-        first: Array = inputs[0]
-        if first.shape[0] * first.shape[1] > SHORT_PASS:
+        """Launching a pass over one window takes longer than running it, so its second time is captured."""
+        first = inputs[0]
+        if first is None or first.shape[0] * first.shape[1] > SHORT_PASS:
             return function(self, w, *inputs)
-        kept = self.passes if kept is None else kept
+        graphs = self.passes if graphs is None else graphs
         key = (function, id(w), *(None if x is None else (x.shape, x.dtype) for x in inputs))
-        if key not in kept:
-            if len(kept) == RECORDINGS:
-                del kept[next(iter(kept))]
-            kept[key] = w, None, None  # holding w keeps its id from being used again
+        if key not in graphs:
+            if len(graphs) == MAX_GRAPHS:
+                del graphs[next(iter(graphs))]
+            graphs[key] = w, None, None  # holding w keeps its id from being used again
             return function(self, w, *inputs)
-        _, copies, replay = kept.pop(key)  # and put back as the newest
+        _, copies, replay = graphs.pop(key)  # and put back as the newest
         if replay is None:
             copies = [None if x is None else x.copy() for x in inputs]
-            replay = self.replay(lambda: function(self, w, *copies))
-        kept[key] = w, copies, replay
+            replay = self.capture_graph(lambda: function(self, w, *copies))
+        graphs[key] = w, copies, replay
         for copy, x in zip(copies, inputs):
             if x is not None:
                 copy[...] = x

@@ -1,17 +1,17 @@
 """What the cuda backend's ops share: compiled kernels, and the way back to the reference."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from refimpl.backend import as_dtype
-from refimpl.reference.weights import Array
+from refimpl.reference.arrays import Array
 
 from .device import Device
 from .plain import CupyOps
 from .source import packer
 
 
-class NotRecordable(Exception):
+class NotCapturable(Exception):
     """A step needs a reference op, and CuPy cannot record its matmuls."""
 
 
@@ -37,10 +37,14 @@ class KernelOps(CupyOps):
     @property
     def reference(self) -> Any:
         """For shapes that no kernel covers."""
-        if self.device.recording:
-            raise NotRecordable
+        if self.device.capturing:
+            raise NotCapturable
         return super()
 
-    def tidy(self, x: Array | None, dtype: object = None) -> Array:
+    @overload
+    def tidy(self, x: Array, dtype: object = None) -> Array: ...
+    @overload
+    def tidy(self, x: Array | None, dtype: object = None) -> Array | None: ...
+    def tidy(self, x: Array | None, dtype: object = None) -> Array | None:
         """Contiguous and of the right type, as it nearly always is already."""
         return None if x is None else self.xp.ascontiguousarray(x, dtype or self.dtype)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from refimpl.reference.weights import Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import Activation, LayerNorm, Linear, Norm, RMSNorm
 
 from .launching import KernelOps, ceil_div
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from refimpl.backend import Ops, as_dtype
 from refimpl.errors import BackendError
-from refimpl.reference.weights import Array
+from refimpl.reference.arrays import Array
 
 from .device import Device
 
@@ -19,8 +19,8 @@ ADVICE = "try dtype int8, a smaller batch size, shorter input or a smaller model
 class CupyOps(Ops):
     name = "cupy"
     on_gpu = True
-    poll = 8
-    prefill = 2048
+    steps_per_sync = 8
+    prefill_chunk_size = 2048
 
     def __init__(self, device: Device, dtype: str | None = None) -> None:
         super().__init__(dtype)

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from refimpl.reference.weights import Array
+from refimpl.reference.arrays import Array
 
 SCALARS = {"int": "i", "i64": "q", "float": "f"}
 

@@ -63,9 +63,9 @@ def rate(generate):
 
 
 def decode_refimpl(name):
-    from refimpl.families import PUBLISHED, load, load_random
+    from refimpl.families import load, load_random, published_sizes
 
-    model = (load_random if name in PUBLISHED else load)(name, "cpu")
+    model = (load_random if name in published_sizes() else load)(name, "cpu")
     return rate(lambda count: model.generate(PROMPT, max_new_tokens=count, stop_tokens=()).tokens)
 
 
@@ -81,11 +81,11 @@ def decode_llama(name):
 def decode_auristream(size, folder):
     import torch
 
-    from refimpl.checkpoints.synthetic import PUBLISHED
+    from refimpl.families import published_sizes
 
     sys.path.insert(0, str(Path(folder).resolve().parent))
     authors = import_module(f"{Path(folder).resolve().name}.modeling_auristream")
-    model = authors.AuriStreamModel(authors.AuriStreamConfig(**PUBLISHED[size][0])).eval()
+    model = authors.AuriStreamModel(authors.AuriStreamConfig(**published_sizes()[size][0])).eval()
     with torch.inference_mode():
         return rate(lambda count: model.generate(torch.tensor([PROMPT]), count, temp=0.0)[0][0])
 

@@ -15,7 +15,10 @@ import torch
 import transformers
 
 from refimpl import bench
-from refimpl.checkpoints.synthetic import PUBLISHED
+from refimpl.auristream import bench as auristream_bench
+from refimpl.families import published_sizes
+from refimpl.voxtral import bench as voxtral_bench
+from refimpl.whisper import bench as whisper_bench
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SETUPS = {"sdpa": ("force_eager", {}), "compiled": ("default", {"cache_implementation": "static"})}
@@ -77,11 +80,11 @@ def whisper(config, batch, tokens, _):
 
 def whisper_runs(model, config, batch, tokens):
     mel, clips = mel_maker(config["num_mel_bins"], torch.float16), bench.noise(batch)
-    prompt, rules = bench.whisper_work(config["vocab_size"])
+    prompt, rules = whisper_bench.whisper_work(config["vocab_size"])
     ids = transformers.GenerationConfig(eos_token_id=rules.timestamps.eot)
     ids.no_timestamps_token_id, ids.max_initial_timestamp_index = rules.timestamps.timestamp_begin - 1, 50
     processors = [
-        transformers.SuppressTokensLogitsProcessor(list(rules.banned), device=DEVICE),
+        transformers.SuppressTokensLogitsProcessor(list(rules.suppress), device=DEVICE),
         transformers.WhisperTimeStampLogitsProcessor(ids, len(prompt)),
     ]
 
@@ -111,7 +114,7 @@ def voxtral(config, batch, tokens, _):
     )
     for layer in model.model.audio_tower.layers:
         layer.compile()
-    mel, clips, prompt = mel_maker(128, torch.bfloat16), bench.noise(batch), bench.voxtral_prompt()
+    mel, clips, prompt = mel_maker(128, torch.bfloat16), bench.noise(batch), voxtral_bench.PROMPT
 
     def run(setup, count):
         ids = torch.tensor([prompt] * batch, device=DEVICE)
@@ -131,7 +134,7 @@ def auristream(config, batch, tokens, folder):
     model = build(
         authors.AuriStreamModel, authors.AuriStreamConfig(**settings(config)), torch.bfloat16
     ).bfloat16()
-    prompt, context = bench.random_tokens(batch, bench.AURISTREAM_PROMPT), bench.random_tokens(1, 4096)
+    prompt, context = bench.random_tokens(batch, auristream_bench.PROMPT_LENGTH), bench.random_tokens(1, 4096)
 
     def run(count):
         return model.generate(torch.from_numpy(prompt).to(DEVICE), count)[0].tolist()
@@ -160,7 +163,7 @@ def seconds(work):
 @torch.no_grad()
 def serve(size, batch, tokens, authors_folder=None):
     transformers.logging.set_verbosity_error()
-    config, start = PUBLISHED[size][0], time.perf_counter()
+    config, start = published_sizes()[size][0], time.perf_counter()
     jobs = globals()[config["model_type"].lower()](config, int(batch), int(tokens), authors_folder)
     for (setup, name), work in jobs.items():
         for _ in range({"without_rules": 0}.get(name, 2 if setup == "compiled" else 1)):
@@ -183,12 +186,12 @@ def cold(folder):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
         folder, dtype=torch.float16, device_map=DEVICE
     )
-    whisper_runs(model, PUBLISHED["turbo"][0], 1, bench.TOKENS["Whisper"])["sdpa", "whole"]()
+    whisper_runs(model, published_sizes()["turbo"][0], 1, whisper_bench.TOKENS)["sdpa", "whole"]()
 
 
 def prepare(folder):
     """Save turbo with random weights, and print the card's ceilings."""
-    random_whisper(PUBLISHED["turbo"][0]).save_pretrained(folder)
+    random_whisper(published_sizes()["turbo"][0]).save_pretrained(folder)
     a, b = (torch.randn(8192, 8192, device=DEVICE, dtype=torch.bfloat16) for _ in range(2))
     source, target = (torch.randn(1 << 29, device=DEVICE) for _ in range(2))
 

@@ -1,7 +1,7 @@
 """Files, file objects and arrays, as the 16 kHz mono float32 samples that the models hear."""
 
 from .ahead import read_ahead
-from .recording import Recording, read
+from .recording import AudioInput, Recording, read
 from .samples import SAMPLE_RATE
 
-__all__ = ["SAMPLE_RATE", "Recording", "read", "read_ahead"]
+__all__ = ["SAMPLE_RATE", "AudioInput", "Recording", "read", "read_ahead"]

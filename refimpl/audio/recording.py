@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from typing import Any, Self, TypeAlias
+from typing import IO, Any, Protocol, Self, TypeAlias, Union
 
 from ..errors import AudioTooLongError, InputError
 from .samples import SAMPLE_RATE, Block, Samples, check_rate, from_array, from_chunks, gain_for, peak_of
@@ -17,6 +17,15 @@ from .spool import Spool
 Decoded: TypeAlias = Generator[Block | float | Warning, None, None]  # a float is the stated duration
 MAX_DURATION = 100 * 3600.0  # seconds
 LEAD = 120 * SAMPLE_RATE  # how far a live source is read past what its consumer has asked for
+
+
+class HasArray(Protocol):
+    def __array__(self) -> Any: ...
+
+
+AudioInput: TypeAlias = Union[
+    str, os.PathLike[str], bytes, IO[bytes], HasArray, Sequence[float], Mapping[str, Any], "Recording"
+]
 
 
 def read(audio: object, sample_rate: int = SAMPLE_RATE) -> Samples:

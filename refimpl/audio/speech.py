@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ..backend import Ops
+from ..reference.arrays import Array
 from ..reference.mel import WINDOW_FRAMES
-from ..reference.weights import Array
 from .pauses import Curve, cuts, quietest, smooth
 
 Span: TypeAlias = tuple[int, int]  # first and last-plus-one frame, 100 to the second
@@ -26,7 +26,8 @@ MUSIC = 800  # frames of music that get a span of their own
 
 
 def moving(x: Array, width: int) -> Array:  # [T, ...] -> [T - width + 1, ...]
-    return sum(x[i : len(x) - width + 1 + i] for i in range(width)) / width
+    total: Array = sum((x[i : len(x) - width + 1 + i] for i in range(1, width)), x[: len(x) - width + 1])
+    return total / width
 
 
 def measure(ops: Ops, log: Array) -> Array:  # [CONTEXT + T + CONTEXT, 80] log-mel -> [4,T]

@@ -8,9 +8,9 @@ import numpy as np
 from ..backend import Ops
 from ..checkpoints.loader import Loader, Source, positive, rope_frequencies, size
 from ..errors import CheckpointError
+from ..reference.arrays import Array
 from ..reference.auristream import AuriStream
 from ..reference.layers import MLP, Block, SelfAttention
-from ..reference.weights import Array
 
 EPS = 1e-6
 CURRENT, OLD = "AuriStream", "AuriStream.AuriStream"  # model_type

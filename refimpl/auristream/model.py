@@ -1,9 +1,9 @@
 """AuriStream's public methods. Each takes token ids or a .npy file of them, and a list is a batch."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,19 @@ import numpy as np
 
 from ..backend import Ops
 from ..checkpoints.loader import Source
-from ..checks import number, token_ids, whole
+from ..checks import token_ids, whole
 from ..embedding.embedder import Embedder, numbers, refuse_unknown
 from ..embedding.pooling import Host, read_back
 from ..embedding.stream import Stream, chosen
 from ..engine import Job, Network, Request
 from ..errors import InputError
-from ..model import Generation, resolve_seed
+from ..frameworks import move_weights
+from ..model import Audios, Generation
 from ..progress import counting
 from ..reference import auristream
+from ..reference.arrays import Array
 from ..reference.layers import positions
 from ..reference.ops import log_softmax
-from ..reference.weights import Array
 from . import checkpoint
 from .tokens import NOT_AUDIO, RATE, Row, Sequences, Trailing, read_tokens
 
@@ -45,15 +46,15 @@ class AuriStream(Embedder):
 
     def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
         super().__init__(ops, config, folder)
-        self.weights = checkpoint.read(ops, source, config)
-        self.net = Network(self.weights, auristream.states, checkpoint.context(config))
+        self.weights = move_weights(ops, checkpoint.read(ops.mutable, source, config))
+        self.start_engine(Network(self.weights, auristream.states, checkpoint.context(config)))
         self.heads = (self.weights.head, *self.weights.future_heads)
 
     @classmethod
     def check_config(cls, config: dict[str, Any]) -> None:
         checkpoint.check_config(config)
 
-    def encode_audio(self, prompts: Sequence[Host], audio: Sequence[Any], rate: int) -> list[Array]:
+    def encode_audio(self, prompts: Sequence[Host], audio: Sequence[Any], rate: int) -> list[None]:
         if any(clip is not None for clip in audio):
             raise InputError(f"audio: {NOT_AUDIO}")
         return [None] * len(prompts)
@@ -199,36 +200,27 @@ class AuriStream(Embedder):
             results.append(maps[0] if isinstance(layers, Integral) else maps)
         return results if batch else results[0]
 
-    def generate(
+    def continue_prompts(
         self,
         tokens: Any,
-        audio: Any = None,
-        max_new_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        *,
-        stop_tokens: Iterable[int] | None = None,
-        suppress_tokens: Iterable[int] = (),
-        return_logits: bool = False,
+        audio: Audios,
+        limit: int | None,
+        settings: Request,
         batch_size: int | None = None,
+        sample_rate: int = 16000,
         progress: bool | None = None,
         **windows: Any,
-    ) -> Any:
-        """`Model.generate` with no limit on lengths; by default it goes on until the window is full.
+    ) -> tuple[list[Generation], bool]:
+        """`generate` has no limit on lengths here; by default it goes on until the window is full.
 
         A full window is prefilled again from its tail, so each token is drawn from what `logits` gives.
         """
         (rows, batch), trailing = self.sequences(tokens), self.trailing(**windows)
         self.encode_audio(rows, [audio], 0)
-        rules = self.rules(top_k, top_p, stop_tokens, suppress_tokens)
-        temperature, seed = number("temperature", temperature, 0), resolve_seed(seed)
-        if max_new_tokens is None:
-            ends = [trailing.start(len(ids)) + trailing.window for ids in rows]
-        else:
-            ends = [len(ids) + whole("max_new_tokens", max_new_tokens, 0) for ids in rows]
-        places = self.places(len(rows), min(max(ends), trailing.window), batch_size=batch_size)
+        ends = [
+            trailing.start(len(ids)) + trailing.window if limit is None else len(ids) + limit for ids in rows
+        ]
+        size = self.max_batch_size(len(rows), min(max(ends), trailing.window), batch_size=batch_size)
         texts: list[list[int]] = [ids.tolist() for ids in rows]
         logits: list[list[Host]] = [[] for _ in rows]
         stopped = [False] * len(rows)
@@ -237,7 +229,8 @@ class AuriStream(Embedder):
             start = trailing.start(len(texts[i]) - 1)
             most = min(ends[i], start + trailing.window + 1) - len(texts[i])  # the last is never fed
             # Draws are numbered from each request's start, so each window needs a seed of its own.
-            return Request(texts[i][start:], most, None, temperature, seed + i + (start << 64))
+            seed = settings.seed + i + (start << 64)
+            return replace(settings, prompt=texts[i][start:], max_new_tokens=most, seed=seed)
 
         def tick(jobs: Sequence[Job]) -> None:
             reach(sum(map(len, texts)) - given + sum(len(job.best.tokens) for job in jobs))
@@ -245,16 +238,9 @@ class AuriStream(Embedder):
         given = sum(map(len, rows))
         with counting(sum(ends) - given, "tokens", progress) as reach:
             while live := [i for i, end in enumerate(ends) if len(texts[i]) < end and not stopped[i]]:
-                for i, job in zip(live, self.run(map(request, live), rules, places, return_logits, tick)):
+                for i, job in zip(live, self.run(map(request, live), size, tick)):
                     texts[i] += job.best.tokens
                     logits[i] += job.logits
                     stopped[i] = job.best.stopped
-        results = [
-            Generation(
-                text[len(ids) :],
-                "stop" if stop else "length",
-                np.array(steps, self.ops.wide).reshape(-1, self.net.vocabulary) if return_logits else None,
-            )
-            for ids, text, steps, stop in zip(rows, texts, logits, stopped)
-        ]
-        return results if batch else results[0]
+        new = [text[len(ids) :] for ids, text in zip(rows, texts)]
+        return [self.generation(*result, settings) for result in zip(new, stopped, logits)], batch

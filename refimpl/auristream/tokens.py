@@ -12,8 +12,9 @@ from ..embedding.pooling import Host
 from ..embedding.stream import Pass, chosen
 from ..errors import InputError
 from ..reference import auristream
+from ..reference.arrays import Array
 from ..reference.layers import positions
-from ..reference.weights import Array, Norm
+from ..reference.weights import Norm
 
 RATE = 200  # tokens a second
 NOT_AUDIO = (
@@ -90,8 +91,8 @@ class Sequences:
         if first + 1 == len(self.rows):
             return self.rows[first:]
         kept = layers * len(self.w.norm.gain) * ops.dtype.itemsize  # bytes for each position
-        most = min(ops.prefill, ops.spare_memory() // 4 // kept)
-        overhead = ops.prefill if ops.on_gpu else 32  # a pass's fixed cost, in positions
+        most = min(ops.prefill_chunk_size, ops.spare_memory() // 4 // kept)
+        overhead = ops.prefill_chunk_size if ops.on_gpu else 32  # a pass's fixed cost, in positions
         while stop < len(self.rows) and 0 < (length := len(self.rows[stop])) <= window:
             longest, total = max(longest, length), total + length
             if (stop + 1 - first) * longest > min(most, total + (stop - first) * overhead):

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..backend import as_dtype
 from ..errors import CheckpointError
-from ..reference.weights import Array
+from ..reference.arrays import Array
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

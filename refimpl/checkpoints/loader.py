@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 
 from ..backend import Ops, as_dtype
 from ..errors import CheckpointError
+from ..reference.arrays import Array
 from ..reference.ops import quantize
-from ..reference.weights import Activation, Array, LayerNorm, Linear, RMSNorm
+from ..reference.weights import Activation, LayerNorm, Linear, RMSNorm
 
 WIDEN_UP_TO = 2_000_000_000  # parameters; a larger model's 16-bit matrices stay as they are stored
 

@@ -28,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..bench import measure
     from ..checks import whole
-    from ..families import load_random
+    from ..families import family_module, load_random
 
     if (args.model is None) == (args.random is None):
         raise InputError("give either --model or --random")
@@ -42,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
         "model": args.model or f"{args.random} (random weights)",
         "load_seconds": time.perf_counter() - start,
     }
-    report |= measure(model, batch, tokens, repeats) | model.ops.describe()
+    bench = family_module(model.family, "bench")
+    report |= {"batch": batch, "tokens": tokens or bench.TOKENS, "repeats": repeats}
+    report |= bench.measure(model, batch, tokens or bench.TOKENS, repeats) | model.ops.describe()
     print(
         json.dumps({key: round(v, 4) if isinstance(v, float) else v for key, v in report.items()}, indent=2)
     )

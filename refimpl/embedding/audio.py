@@ -9,7 +9,7 @@ from ..audio import Recording
 from ..backend import Ops
 from ..errors import InputError
 from ..reference import mel, voxtral, whisper
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from ..transcription.features import centred
 from .stream import Pass, Stream, chosen
 
@@ -80,7 +80,10 @@ def encoder_stream(
     if projector is not None and max(layers) > len(w.blocks):
         stacked, width = projector.first.weight.shape[1] // width, len(projector.second.weight)
     windows = Windows(recording, size // stacked, 2 * mel.HOP * stacked, overlap)
-    batches = [windows.starts[i : i + ops.windows] for i in range(0, len(windows.starts), ops.windows)]
+    batches = [
+        windows.starts[i : i + ops.encoder_batch_size]
+        for i in range(0, len(windows.starts), ops.encoder_batch_size)
+    ]
 
     def energies(samples: np.ndarray[Any, Any]) -> Array:
         return mel.log_energies(ops, ops.asarray(samples), w.mel_bins)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import Ops
 from ..errors import BackendError, InputError
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .intervals import Intervals
 from .stream import Pass, Stream
 

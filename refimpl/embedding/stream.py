@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..backend import Ops
-from ..reference.weights import Array
+from ..reference.arrays import Array
 
 
 class Pass(NamedTuple):

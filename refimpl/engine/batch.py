@@ -1,232 +1,185 @@
-"""The decoding loop.
+"""Prefill and decode for the jobs that share one KV cache.
 
-A decoder has a fixed number of places. `add` prefills requests into free places, and `advance`
-steps every live row together. A step has fixed shapes and reads nothing back, so a backend may
-replay it; the host looks at the rows only between bursts of steps. Caches never move: rows point
-into them, so finished rows drop out of the batch and beams share their window.
+A decode step has fixed shapes and reads nothing back, so a backend may capture it as a graph. The host
+looks at the rows only between bursts of steps, and that is where beams are ranked.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from itertools import groupby
+from typing import TypeAlias
 
 import numpy as np
 
 from ..backend import Ops
-from ..errors import BackendError, InputError
-from ..reference.layers import positions
+from ..errors import BackendError
+from ..reference.arrays import Array
 from ..reference.ops import softmax
 from ..reference.sampling import Masks, Rows, Rules
-from ..reference.weights import Array
-from .network import Network, layer_views
-from .requests import Job, Request
-from .state import Member, pack, unpack
+from .cache import KVCache
+from .network import Caches, Network, forward, head
+from .requests import Job
+from .rows import Member, pack, unpack
 
-Outcome: TypeAlias = tuple[Array, tuple[Array, Array] | None]  # raw logits, and the beam_candidates for beams
-
-
-class Caches(NamedTuple):
-    net: Network
-    own: Array  # [layers, 2, places * width, S, K, d]
-    memory: Array  # [layers, 2, places, 1500, K, d] for cross-attention, or None
+MAX_GRAPHS = 64
+Candidates: TypeAlias = tuple[Array, Array] | None  # the beams' likeliest ids and their log-probabilities
 
 
-def cross_kv(ops: Ops, caches: Caches, encoded: Array, place: Array) -> None:
-    net, pos = caches.net, positions(ops, *encoded.shape[:2])
-    assert net.cross_kv
-    for cache, kv in zip(layer_views(caches.memory, place), net.cross_kv(ops, net.weights, encoded)):
-        ops.update_kv_cache(cache, kv.k, kv.v, pos)
-
-
-def feed(
-    ops: Ops, caches: Caches, ids: Array, pos: Array, slot: Array, source: Array, rows: Array | None = None
-) -> Array:
-    audio = rows if caches.memory is None else layer_views(caches.memory, source)
-    return caches.net.feed(ops, ids, pos, layer_views(caches.own, slot), audio)
-
-
-def choose(
-    ops: Ops, net: Network, rules: Rules, masks: Masks, beam_candidates: int, x: Array, rows: Rows
-) -> Outcome:
-    logits = ops.logits(x[:, -1], net.weights.norm, net.weights.head)  # [B,V]
-    return logits, ops.next_token(logits, rows, rules, masks, beam_candidates)
-
-
-def step(ops: Ops, caches: Caches, rules: Rules, masks: Masks, beam_candidates: int, rows: Rows) -> Outcome:
-    x = feed(ops, caches, rows.last[:, None], rows.pos[:, None], rows.slot, rows.source)
-    return choose(ops, caches.net, rules, masks, beam_candidates, x, rows)
-
-
-class Decoder:
-    """For one thread at a time. `width` is the most beams or samples that a request will have."""
-
-    def __init__(
-        self, ops: Ops, net: Network, rules: Rules, places: int = 1, width: int = 1, keep_logits: bool = False
-    ) -> None:
-        self.ops, self.net, self.rules = ops, net, rules
-        self.places, self.width, self.keep_logits = places, width, keep_logits
-        self.jobs: dict[int, Job] = {}  # by place
-        self.capacity = 0
-        self.caches = Caches(net, None, None)
-        self.passes: dict[object, object] = {}  # the backend's recordings of prefills
-        self.steps: dict[
-            tuple[int, int], tuple[Array, Callable[[], Outcome]]
-        ] = {}  # by size and beam_candidates
-        self.loaded: list[Member] = []  # the rows whose state is current on the backend
-        ids = np.arange(net.vocabulary)
-        with ops.active():
-            self.masks = Masks(*(ops.asarray(np.isin(ids, getattr(rules, name))) for name in Masks._fields))
-
-    @property
-    def room(self) -> int:
-        """How many requests to add now. A refill waits for a quarter of the places, to be a batch itself."""
-        free = self.places - len(self.jobs)
-        return free if 4 * free >= self.places else 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches[1:] if cache is not None)
-
-    def add(self, requests: Sequence[Request]) -> list[Job]:
-        """Read the prompts and choose each first token. Every job is later returned by `advance`."""
-        if not requests:
-            return []
-        for request in requests:  # a kernel would write past the cache without a word
-            if len(request.prompt) + request.max_new_tokens - 1 > self.net.context:
-                raise InputError(
-                    f"{request.max_new_tokens} new tokens pass the context of {self.net.context}"
-                )
-            assert request.width <= self.width
-        free = [place for place in range(self.places) if place not in self.jobs][: len(requests)]
-        jobs = [
-            Job(request, place, place * self.width) for request, place in zip(requests, free, strict=True)
-        ]
-        self.jobs |= {job.place: job for job in jobs}
-        alike = defaultdict(list)
-        for job in jobs:
-            request = job.request
-            alike[request.cached, len(request.prompt), request.probe, request.audio is None].append(job)
-        with self.ops.active():
-            self.reserve(jobs)
-            if self.net.cross_kv:
-                self.cross_kv(jobs)
-            for group in alike.values():
-                self.prefill(group)
-        return jobs
-
-    def advance(self) -> list[Job]:
-        """Take a burst of steps, unless a job is waiting to be returned. Returns the finished jobs."""
-        if self.jobs and all(job.live for job in self.jobs.values()):
-            with self.ops.active():
-                self.burst(list(self.jobs.values()))
-        return [self.jobs.pop(place) for place, job in list(self.jobs.items()) if not job.live]
-
-    def reserve(self, jobs: Sequence[Job]) -> None:
-        """Grow the cache, if need be, to hold the next burst."""
-        ends = [(len(job.request.prompt) + len(job.live[0].tokens), job.request) for job in jobs]
-        if max(end for end, _ in ends) + self.ops.poll <= self.capacity:
-            return
-        wanted = max(min(end * 5 // 4 + 512, len(r.prompt) + r.max_new_tokens) for end, r in ends)
-        capacity = min(-(-wanted // 128) * 128, self.net.context)
-        if capacity > self.capacity:
-            self.resize(capacity, self.caches.own)
-
-    def resize(self, capacity: int, start: Array | None) -> None:
-        """Move to a new cache, which begins with `start`. Recordings point into the old one, so they go."""
-        cache = self.net.new_cache(self.ops, self.places * self.width, capacity)
-        if start is not None:
-            cache[:, :, :, : start.shape[3]] = start
-        self.caches, self.capacity = self.caches._replace(own=cache), capacity
-        self.steps, self.passes, self.loaded = {}, {}, []
-
-    def cross_kv(self, jobs: Sequence[Job]) -> None:
-        ops = self.ops
-        for start in range(0, len(jobs), ops.windows):
-            group = jobs[start : start + ops.windows]
-            encoded = ops.xp.stack([job.request.audio for job in group])
-            if self.caches.memory is None:
-                self.caches = self.caches._replace(
-                    memory=self.net.new_cache(ops, self.places, encoded.shape[1])
-                )
-            place = ops.asarray(np.array([job.place for job in group], np.int32))
-            ops.repeat(cross_kv, self.caches, encoded, place, kept=self.passes)
-
-    def prefill(self, jobs: Sequence[Job]) -> None:
-        ops, net, first = self.ops, self.net, jobs[0].request
-        members = [(job, hypothesis) for job in jobs for hypothesis in job.live]
-        state = ops.asarray(pack(members, len(members), 1))
-        rows = unpack(state)
-        tokens = np.array([job.request.prompt[first.cached :] for job in jobs])
-        audio, probed = [job.request.audio for job in jobs], None
-        # A prompt is read once, by the job's first row. Its other beams or samples get copies.
-        slot, source = ops.asarray(np.array([(job.slots[0], job.place) for job in jobs], np.int32).T.copy())
-        for offset, ids, pos, heard in net.chunks(ops, tokens, first.cached, audio):
-            x = ops.repeat(feed, self.caches, ids, pos, slot, source, heard, kept=self.passes)
-            if first.probe and 0 <= (at := first.probe[0] - first.cached - offset) < x.shape[1]:
-                logits = ops.logits(x[:, at], net.weights.norm, net.weights.head)
-                probed = softmax(ops.xp, logits)[:, first.probe[1]]
-        if len(members) > len(jobs):
-            sampled = [job.slots for job in jobs if not job.request.beams]  # a search makes its own
-            self.copy([(slots[0], slot) for slots in sampled for slot in slots[1:]], len(first.prompt))
-            x = x[ops.asarray(np.array([i for i, job in enumerate(jobs) for _ in job.live])), -1:]
-        self.collect(members, state, choose(ops, net, self.rules, self.masks, beam_candidates(jobs), x, rows))
-        if probed is not None:
-            for job, probability in zip(jobs, ops.to_numpy(probed).tolist()):
-                job.probed = probability
-
-    def burst(self, jobs: Sequence[Job]) -> None:
-        ops = self.ops
-        self.reserve(jobs)
-        members = [(job, hypothesis) for job in jobs for hypothesis in job.live]
-        size, wanted = ops.bucket(len(members)), beam_candidates(jobs)
-        if (size, wanted) not in self.steps:
-            state = ops.asarray(pack(members, size, self.capacity))
-            run = partial(step, ops, self.caches, self.rules, self.masks, wanted, unpack(state))
-            self.steps[size, wanted] = state, ops.replay(run)
-        state, replay = self.steps[size, wanted]
-        if members != self.loaded:
-            state[...] = ops.asarray(pack(members, size, self.capacity))
-            self.loaded = members
-        left = max(job.request.max_new_tokens - len(hypothesis.tokens) for job, hypothesis in members)
-        for _ in range(1 if wanted or self.keep_logits else min(ops.poll, left)):
-            outcome = replay()
-        self.collect(members, state, outcome)
-
-    def collect(self, members: Sequence[Member], state: Array, outcome: Outcome) -> None:
-        """Bring the host's hypotheses up to date with the backend's rows."""
-        ops, (logits, likeliest) = self.ops, outcome
-        rows = unpack(ops.to_numpy(state))
-        if np.isnan(rows.score).any():
-            raise BackendError(
-                f"the model's logits are not finite in {ops.dtype}; check the weights, or try a wider dtype"
-            )
-        kept = ops.to_numpy(logits) if self.keep_logits else None
-        ids, logprobs = (ops.to_numpy(part).tolist() for part in likeliest) if likeliest else ([], [])
-        copies, at = [], 0
-        for job in dict.fromkeys(job for job, _ in members):
-            own = slice(at, at := at + len(job.live))
-            if kept is not None:
-                job.logits.append(kept[own.start].copy())
-            if job.request.beams:
-                copies += job.search(ids[own], logprobs[own], self.rules.stop)
-                continue
-            for hypothesis, new, made, score in zip(
-                job.live, rows.new[own], rows.num_generated[own], rows.score[own]
-            ):
-                hypothesis.stopped = int(new[made - 1]) in self.rules.stop
-                hypothesis.tokens += new[len(hypothesis.tokens) : made - hypothesis.stopped].tolist()
-                hypothesis.score = float(score)
-            job.retire()
-        self.copy(copies, int(rows.pos.max()) + 1)
-
-    def copy(self, pairs: Sequence[tuple[int, int]], used: int) -> None:
-        """The first `used` positions of some slots, to others: (from, to)."""
-        if pairs:
-            source, target = self.ops.asarray(np.array(pairs).T)
-            self.caches.own[:, :, target, :used] = self.caches.own[:, :, source, :used]
-
-
-def beam_candidates(jobs: Sequence[Job]) -> int:
+def num_candidates(jobs: Sequence[Job]) -> int:
     """Each beam offers one token more than there are beams, since one may be the stop token."""
     return max(job.request.beams + 1 if job.request.beams else 0 for job in jobs)
+
+
+def members_of(jobs: Sequence[Job]) -> list[Member]:
+    """The live rows, with those that have the same rules side by side."""
+    rules = [job.request.rules for job in jobs]
+    return [
+        (job, row) for job in sorted(jobs, key=lambda j: rules.index(j.request.rules)) for row in job.live
+    ]
+
+
+def decode_step(
+    ops: Ops, caches: Caches, rows: Rows, sampler: tuple[Rules, Masks, int] | None
+) -> tuple[Array, Candidates]:
+    x = forward(ops, caches, rows.last[:, None], rows.pos[:, None], rows.slot, rows.cross_slot)
+    logits = head(ops, caches.net, x[:, -1])
+    return logits, ops.mutable.next_token(logits, rows, *sampler) if sampler else None
+
+
+class Batch:
+    """Its methods are called inside `ops.active()`."""
+
+    def __init__(self, ops: Ops, net: Network, capacity: int, masks: Callable[[Rules], Masks]) -> None:
+        self.ops, self.net, self.masks, self.cache = ops, net, masks, KVCache(ops, net, capacity)
+        self.uploaded: tuple[object, list[Member]] | None = None  # a step, and the rows that it has now
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self.cache.jobs
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Read the prompts, and choose each row's first token."""
+        self.cache.allocate(jobs)
+        for group in self.prefill_groups(jobs):
+            self.prefill(members_of(group))
+
+    def prefill_groups(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        """Prompts share a pass, padded to the longest, where the padding costs less than another pass."""
+        pass_cost = self.ops.prefill_chunk_size // (4 if self.ops.on_gpu else 32)  # in positions
+        group: list[Job] = []
+        for job in sorted(jobs, key=lambda job: (job.request.num_cached, len(job.request.prompt))):
+            last = group[-1].request if group else job.request
+            padding = len(group) * (len(job.request.prompt) - len(last.prompt))
+            if last.num_cached != job.request.num_cached or padding > pass_cost:
+                yield group
+                group = []
+            group.append(job)
+        yield group
+
+    def prefill(self, members: Sequence[Member]) -> None:
+        """A prompt is read once, by the job's first row. Its other beams or samples get copies."""
+        ops, mutable, jobs = self.ops, self.ops.mutable, list(dict.fromkeys(job for job, _ in members))
+        start, length = jobs[0].request.num_cached, max(len(job.request.prompt) for job in jobs)
+        tokens = np.zeros((len(jobs), length - start), np.int32)  # no position sees the padding after it
+        for row, job in zip(tokens, jobs):
+            row[: len(job.request.prompt) - start] = job.request.prompt[start:]
+        # Logits are wanted at the end of each row's prompt, and then at the probes.
+        probing = [job for job in jobs if job.request.probe is not None]
+        wanted = [(jobs.index(job), len(job.request.prompt) - 1) for job, _ in members]
+        where = np.array(wanted + [(jobs.index(job), job.request.probe) for job in probing]) - (0, start)
+        slots = mutable.asarray(np.array([(job.slots[0], job.cross_slot) for job in jobs], np.int32).T.copy())
+        state = mutable.asarray(pack(members, len(members), 1))
+        hidden = mutable.xp.empty((len(where), self.net.weights.head.weight.shape[1]), ops.dtype)
+        for offset, ids, pos, rows in self.net.chunks(
+            ops, tokens, start, [job.request.audio for job in jobs]
+        ):
+            x = ops.graphed(
+                forward, self.cache.arrays, ids, pos, *slots, rows, graphs=self.cache.prefill_graphs
+            )
+            (inside,) = np.nonzero((offset <= where[:, 1]) & (where[:, 1] < offset + x.shape[1]))
+            if len(inside):
+                index, row, position = mutable.asarray(np.stack([inside, *(where[inside] - (0, offset)).T]))
+                hidden[index] = x[row, position]
+        logits = head(ops, self.net, hidden)
+        sampled = [job.slots for job in jobs if not job.request.beams]  # a beam search makes its own copies
+        self.cache.copy([(slots[0], slot) for slots in sampled for slot in slots[1:]], length)
+        self.collect(members, state, logits, self.sample(members, unpack(state), logits[: len(members)]))
+        if probing:
+            for job, p in zip(probing, softmax(mutable.xp, logits[len(members) :])):
+                job.probed = p[job.request.probe_tokens.start : job.request.probe_tokens.stop]
+            probed = mutable.to_numpy(mutable.xp.concat([job.probed for job in probing]))
+            for job in probing:
+                job.probed, probed = probed[: len(job.probed)], probed[len(job.probed) :]
+
+    def sample(self, members: Sequence[Member], rows: Rows, logits: Array) -> Candidates:
+        """Choose the next tokens, with one call for each run of rows that have the same rules."""
+        ops, count, found, start = self.ops.mutable, num_candidates([job for job, _ in members]), [], 0
+        for rules, run in groupby(job.request.rules for job, _ in members):
+            stop = start + len(list(run))
+            own = slice(start, None if stop == len(members) else stop)  # padding goes with the last row
+            part = Rows._make(field[own] for field in rows)
+            found.append(ops.next_token(logits[own], part, rules, self.masks(rules), count))
+            start = stop
+        parts = [pair for pair in found if pair]
+        return (ops.xp.concat([a for a, _ in parts]), ops.xp.concat([b for _, b in parts])) if parts else None
+
+    def step(self) -> None:
+        """Take a burst of decode steps with every live row."""
+        ops, cache, members = self.ops, self.cache, members_of(self.jobs)
+        size, count, rules = ops.bucket(len(members)), num_candidates(self.jobs), members[0][0].request.rules
+        # Where rules differ, the rows still share the model's graph, and tokens are chosen outside it.
+        uniform = rules == members[-1][0].request.rules
+        length = min(
+            1 << max(127, *(job.request.max_length for job in self.jobs)).bit_length(), cache.capacity
+        )
+        if (key := (size, length, uniform and (rules, count))) not in cache.step_graphs:
+            if len(cache.step_graphs) == MAX_GRAPHS:
+                del cache.step_graphs[next(iter(cache.step_graphs))]
+            state = ops.mutable.asarray(pack(members, size, length))
+            arrays = cache.arrays._replace(kv=cache.arrays.kv[:, :, :, :length])
+            run = partial(
+                decode_step,
+                ops,
+                arrays,
+                unpack(state),
+                (rules, self.masks(rules), count) if uniform else None,
+            )
+            cache.step_graphs[key] = (
+                state,
+                run,
+                ops.capture_graph(run),
+            )  # `run` keeps the graph's inputs alive
+        state, run, replay = cache.step_graphs[key]
+        if self.uploaded != (run, members):
+            state[...] = ops.mutable.asarray(pack(members, size, length))
+            self.uploaded = run, members
+        left = max(job.request.max_new_tokens - len(row.tokens) for job, row in members)
+        every_step = count or any(job.request.keep_logits for job in self.jobs)
+        for _ in range(1 if every_step else min(ops.steps_per_sync, left)):
+            logits, candidates = replay()
+            candidates = candidates if uniform else self.sample(members, unpack(state), logits)
+        self.collect(members, state, logits, candidates)
+
+    def collect(self, members: Sequence[Member], state: Array, logits: Array, candidates: Candidates) -> None:
+        """Bring the host's hypotheses up to date with the backend's rows."""
+        ops, copies, at = self.ops.mutable, [], 0
+        rows, jobs = unpack(ops.to_numpy(state)), list(dict.fromkeys(job for job, _ in members))
+        kept = ops.to_numpy(logits) if any(job.request.keep_logits for job in jobs) else logits
+        ids, logprobs = (ops.to_numpy(part).tolist() for part in candidates) if candidates else ([], [])
+        counts, scores = rows.num_generated.tolist(), rows.sum_logprob.tolist()
+        for job in jobs:
+            own = slice(at, at := at + len(job.live))
+            if job.request.keep_logits:
+                job.logits.append(kept[own.start].copy())
+            if any(score != score for score in scores[own]):
+                advice = "check the weights, or try a wider dtype"
+                job.error = BackendError(f"the model's logits are not finite in {ops.dtype}; {advice}")
+            elif job.request.beams:
+                copies += job.beam_step(ids[own], logprobs[own])
+            else:
+                for row, new, count, score in zip(job.live, rows.output_ids[own], counts[own], scores[own]):
+                    row.stopped = int(new[count - 1]) in job.request.rules.stop
+                    row.tokens += new[len(row.tokens) : count - row.stopped].tolist()
+                    row.score = score
+                job.retire()
+        self.cache.copy(copies, int(rows.pos.max()) + 1)

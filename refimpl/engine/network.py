@@ -1,57 +1,99 @@
-"""What the decoding loop needs to know of a model."""
+"""What the engine needs to know of a model, and how it runs the model over its KV caches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Ops
-from ..reference.layers import final, positions
-from ..reference.weights import KV, Array
+from ..reference.arrays import Array
+from ..reference.layers import LanguageModel, final, kv_shape, positions
+from ..reference.weights import KV
 
 
 class Network(NamedTuple):
-    weights: Any  # with `blocks`, `norm` and `head`
-    states: Callable[..., Iterator[Array]]  # (ops, weights, tokens, pos, caches, audio), as in models/
+    weights: LanguageModel
+    states: Callable[..., Iterator[Array]]  # (ops, weights, tokens, pos, caches, audio), as in reference/
     context: int
-    cross_kv: Callable[[Ops, Any, Array], Iterator[KV]] | None = None  # audio is cross-attended to,
+    cross_kv: Callable[..., Iterator[KV]] | None = None  # audio is either cross-attended to,
+    cross_length: int = 0
     audio_token: int | None = None  # or its rows replace this token
 
     @property
     def vocabulary(self) -> int:
-        return len(self.weights.head.weight)
+        return self.weights.head.weight.shape[0]
 
     def new_cache(self, ops: Ops, slots: int, capacity: int) -> Array:
-        attention = self.weights.blocks[0].attention
-        size = len(attention.qkv.weight) // (attention.heads + 2 * attention.key_heads)
-        return ops.new_cache(len(self.weights.blocks), slots, capacity, attention.key_heads, size)
+        return ops.new_cache(len(self.weights.blocks), slots, capacity, *kv_shape(self.weights))
 
-    def cache_bytes(self, ops: Ops, length: int) -> int:
-        """The size of one row's keys and values."""
-        attention = self.weights.blocks[0].attention
-        width = len(attention.qkv.weight) - attention.out.weight.shape[1]
-        return len(self.weights.blocks) * length * width * ops.dtype.itemsize
+    def cache_bytes(self, ops: Ops, length: int, rows: int = 1) -> int:
+        """The size of one request's keys and values."""
+        heads, size = kv_shape(self.weights)
+        return (
+            len(self.weights.blocks)
+            * (length * rows + self.cross_length)
+            * 2
+            * heads
+            * size
+            * ops.dtype.itemsize
+        )
 
     def chunks(
-        self, ops: Ops, tokens: np.ndarray[Any, Any], start: int, audio: Sequence[Array | None]
+        self, ops: Ops, tokens: Array, start: int, audio: Sequence[Array | None]
     ) -> Iterator[tuple[int, Array, Array, Array | None]]:
-        """[B,T] host tokens in pieces to feed: the offset, ids, positions from `start`, and audio rows."""
-        size = max(ops.prefill // len(tokens), 16)
+        """Chunked prefill of [B,T] numpy tokens: each chunk's offset, ids, positions and audio rows."""
+        size = max(ops.prefill_chunk_size // len(tokens), 16)
         for offset in range(0, tokens.shape[1], size):
             ids = np.ascontiguousarray(tokens[:, offset : offset + size], np.int32)
-            pos = positions(ops, len(ids), ids.shape[1], start + offset)
-            yield offset, ops.asarray(ids), pos, self.rows_for(ops, tokens, offset, offset + size, audio)
-
-    def feed(self, ops: Ops, ids: Array, pos: Array, caches: Sequence[KV], audio: Any) -> Array:  # -> [B,T,D]
-        return final(self.states(ops, self.weights, ids, pos, caches, audio))
-
-    def rows_for(
-        self, ops: Ops, tokens: np.ndarray[Any, Any], start: int, end: int, audio: Sequence[Array | None]
-    ) -> Array | None:
-        before, through = ((tokens[:, :edge] == self.audio_token).sum(axis=1) for edge in (start, end))
-        parts = [rows[a:b] for rows, a, b in zip(audio, before, through) if rows is not None and b > a]
-        return ops.xp.concatenate(parts) if parts else None
+            before, through = (
+                (tokens[:, :end] == self.audio_token).sum(axis=1) for end in (offset, offset + size)
+            )
+            parts = [rows[a:b, :] for rows, a, b in zip(audio, before, through) if rows is not None and b > a]
+            rows = ops.xp.concat([ops.asarray(part) for part in parts]) if parts else None
+            yield offset, ops.asarray(ids), positions(ops, len(ids), ids.shape[1], start + offset), rows
 
 
-def layer_views(cache: Array, slot: Array | None = None) -> list[KV]:
-    return [KV(cache[layer, 0], cache[layer, 1], slot) for layer in range(len(cache))]
+class Caches(NamedTuple):
+    """A network with its caches, which are arrays of `ops.mutable`."""
+
+    net: Network
+    kv: Array  # [layers, 2, slots, S, K, d]
+    cross: Array | None  # [layers, 2, cross slots, 1500, K, d]
+
+
+def layer_views(ops: Ops, cache: Array, slot: Array | None = None) -> list[KV]:
+    slot = None if slot is None else ops.asarray(slot)
+    return [
+        KV(ops.asarray(cache[layer, 0]), ops.asarray(cache[layer, 1]), slot) for layer in range(len(cache))
+    ]
+
+
+def write_cross_kv(ops: Ops, caches: Caches, encoded: Array, slot: Array) -> None:  # [B,1500,D], [B]
+    net, mutable = caches.net, ops.mutable
+    assert net.cross_kv and caches.cross is not None
+    pos = positions(mutable, encoded.shape[0], encoded.shape[1])
+    for view, kv in zip(layer_views(mutable, caches.cross, slot), net.cross_kv(ops, net.weights, encoded)):
+        mutable.update_kv_cache(view, ops.to_mutable(kv.k), ops.to_mutable(kv.v), pos)
+
+
+def forward(
+    ops: Ops,
+    caches: Caches,
+    ids: Array,
+    pos: Array,
+    slot: Array,
+    cross_slot: Array,
+    rows: Array | None = None,
+) -> Array:  # [B,T] -> [B,T,D]
+    """The last hidden state, on `ops.mutable`. The new keys and values go into the cache."""
+    net, views = caches.net, layer_views(ops, caches.kv, slot)
+    audio = rows if caches.cross is None else layer_views(ops, caches.cross, cross_slot)
+    x = final(net.states(ops, net.weights, ops.asarray(ids), ops.asarray(pos), views, audio))
+    if ops.mutable is not ops:  # another framework has made new arrays, and left ours as they were
+        for layer, view in zip(caches.kv, views):
+            layer[0], layer[1] = ops.to_numpy(view.k), ops.to_numpy(view.v)
+    return ops.to_mutable(x)
+
+
+def head(ops: Ops, net: Network, x: Array) -> Array:  # [B,D] -> [B,V], both on `ops.mutable`
+    return ops.to_mutable(ops.logits(ops.asarray(x), net.weights.norm, net.weights.head))

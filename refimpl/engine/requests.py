@@ -2,35 +2,48 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ..reference.weights import Array
+from ..reference.arrays import Array
+from ..reference.sampling import Rules, row_seeds
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: Sequence[int]
     max_new_tokens: int  # at least 1; the last one is never fed, so it may lie just past the context
-    audio: Array | None = None  # on the backend: Whisper's [1500,D], or Voxtral's rows for prompt[cached:]
+    audio: Array | None = None  # on the backend: Whisper's [1500,D], or Voxtral's rows after the prefix
     temperature: float = 0.0
     seed: int = 0
+    rules: Rules = field(default_factory=Rules)
     beams: int | None = None  # search with this many; the temperature is then not used
     samples: int = 1  # or draw this many and keep the best
     patience: float = 1.0  # a search ends when beams * patience hypotheses have stopped
     length_penalty: float | None = None  # rank by score / ((5 + length) / 6) ** this, not score / length
-    probe: tuple[int, int] | None = None  # (position, token): report that token's raw probability there
-    cached: int = 0  # prompt positions that the previous job left in a decoder of one place
+    probe: int | None = None  # a position of the prompt, at which to report raw probabilities
+    probe_tokens: range = range(0)  # of these tokens
+    keep_logits: bool = False
+    prefix: Array | None = None  # [layers, 2, n, K, d]: the KV cache of the first n tokens of the prompt
+    keep_cache: bool = False
 
     @property
-    def width(self) -> int:
+    def num_rows(self) -> int:
         return self.beams or self.samples
+
+    @property
+    def num_cached(self) -> int:
+        return 0 if self.prefix is None else self.prefix.shape[2]
+
+    @property
+    def max_length(self) -> int:
+        """The most positions that it can fill in the KV cache."""
+        return len(self.prompt) + self.max_new_tokens - 1
 
 
 @dataclass(eq=False)
 class Hypothesis:
-    slot: int
+    row: int  # which of its job's slots it uses
     seed: int = 0
     tokens: list[int] = field(default_factory=list)  # without the stop token
     score: float = 0.0  # summed log-probability, with the stop token's
@@ -38,16 +51,24 @@ class Hypothesis:
 
 
 class Job:
-    """A request inside a decoder. When `live` is empty it is finished, and `best` is its result."""
+    """A request that is running. When `live` is empty it is finished, and `best` is its result."""
 
-    def __init__(self, request: Request, place: int, first_slot: int) -> None:
-        self.request, self.place = request, place
-        seeds = np.random.SeedSequence(request.seed).generate_state(request.width).view(np.int32)
-        self.slots = range(first_slot, first_slot + request.width)
-        self.live = [Hypothesis(slot, int(seed)) for slot, seed in zip(self.slots, seeds)]
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.slots: list[int] = []  # in the KV cache, one for each row
+        self.cross_slot = 0
+        self.live = [Hypothesis(*pair) for pair in enumerate(row_seeds(request.seed, request.num_rows))]
         self.ended: list[Hypothesis] = []
-        self.probed: float | None = None
-        self.logits: list[np.ndarray[Any, Any]] = []  # each step's raw [V], if the decoder keeps them
+        self.error: Exception | None = None
+        self.probed: Array = np.zeros(0)  # the probabilities of `probe_tokens`
+        self.logits: list[Array] = []  # with `keep_logits`: each step's raw [V]
+        self.cache: Array | None = None  # with `keep_cache`, once it has left the batch: the next `prefix`
+
+    @property
+    def length(self) -> int:
+        """The positions that it has filled in the KV cache. The newest token has none until it is fed."""
+        best = self.live[0] if self.live else self.best
+        return len(self.request.prompt) + len(best.tokens) + best.stopped - 1
 
     @property
     def best(self) -> Hypothesis:
@@ -60,30 +81,30 @@ class Job:
         return max(self.ended or self.live, key=merit)
 
     def retire(self) -> None:
-        """Set aside the samples that have stopped or reached the limit."""
+        """Set aside the hypotheses that have stopped or reached the limit."""
         over = [h for h in self.live if h.stopped or len(h.tokens) >= self.request.max_new_tokens]
         self.ended += over
         self.live = [h for h in self.live if h not in over]
 
-    def search(
-        self, ids: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]], stop: Sequence[int]
+    def beam_step(
+        self, ids: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]]
     ) -> list[tuple[int, int]]:
-        """One beam step from each live beam's likeliest tokens. Returns the slots to copy: (from, to)."""
-        beams = self.request.width
+        """Extend the beams, given each one's candidates. Returns the slots to copy: (from, to)."""
+        beams, stop = self.request.num_rows, self.request.rules.stop
         enough = max(round(beams * self.request.patience), 1)
         parents = self.live if self.live[0].tokens else self.live[:1]  # they all start out the same
-        offers = [
+        candidates = [
             (float(np.float32(parent.score) + np.float32(logprob)), parent, token)
             for parent, tokens, values in zip(parents, ids, logprobs)
             for token, logprob in zip(tokens[: beams + 1], values)
             if logprob > -np.inf
         ]
         self.live = []
-        for score, parent, token in sorted(offers, key=lambda offer: -offer[0]):
+        for score, parent, token in sorted(candidates, key=lambda candidate: -candidate[0]):
             if token not in stop:
-                self.live.append(Hypothesis(parent.slot, 0, [*parent.tokens, token], score))
+                self.live.append(Hypothesis(parent.row, 0, [*parent.tokens, token], score))
             elif len(self.ended) < enough:
-                self.ended.append(Hypothesis(parent.slot, 0, parent.tokens, score, stopped=True))
+                self.ended.append(Hypothesis(parent.row, 0, parent.tokens, score, stopped=True))
             if len(self.live) == beams:
                 break
         if (
@@ -94,10 +115,10 @@ class Job:
             self.ended += self.live[: max(beams - len(self.ended), 0)]
             self.live = []
         # A parent's first child keeps its slot. The others move into the slots of beams that died out.
-        heirs = {h.slot: h for h in reversed(self.live)}
-        vacant, copies = [slot for slot in self.slots if slot not in heirs], []
+        first_children = {h.row: h for h in reversed(self.live)}
+        vacant, copies = [row for row in range(beams) if row not in first_children], []
         for hypothesis in self.live:
-            if heirs[hypothesis.slot] is not hypothesis:
-                copies.append((hypothesis.slot, vacant.pop()))
-                hypothesis.slot = copies[-1][1]
+            if first_children[hypothesis.row] is not hypothesis:
+                parent_row, hypothesis.row = hypothesis.row, vacant.pop()
+                copies.append((self.slots[parent_row], self.slots[hypothesis.row]))
         return copies

@@ -16,7 +16,7 @@ from ..families import load
 from ..model import Model
 from ..output import atomic
 from ..reference import voxtral, whisper
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .dump import Dump, readings
 from .record import record
 from .report import Report

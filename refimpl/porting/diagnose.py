@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .dump import is_mel
 from .measure import MARGIN, Finding, Follower, Measurement, distance
 from .mistakes import FP16_MAX, Mistake
@@ -133,7 +133,7 @@ class Search:
         self.path = self.suspects(run.stages[start : finding.stage + 1])
         self.wanted = self.port.take(finding.reading)
         self.survey = Survey(self, mistakes)
-        self.right = self.replay(self.survey, 0, run.exact)
+        self.right = self.capture_graph(self.survey, 0, run.exact)
         self.error, self.spent, self.untried = self.distance(self.right), 0.0, 0
 
     def suspects(self, stages: Sequence[Stage]) -> list[Stage]:
@@ -146,7 +146,7 @@ class Search:
                 needed.update(stage.needs)
         return path
 
-    def replay(self, ops: Replay, start: int, values: Mapping[str, Array]) -> Array:
+    def capture_graph(self, ops: Replay, start: int, values: Mapping[str, Array]) -> Array:
         values = dict(values)
         try:
             for index in range(start, len(self.path)):
@@ -159,7 +159,7 @@ class Search:
 
     def attempt(self, guess: Guess) -> Array:
         ops = Replay(self.precision, self, guess, self.survey.seen)
-        result = self.replay(ops, self.survey.places[guess.sites[0]][0], self.run.exact)
+        result = self.capture_graph(ops, self.survey.places[guess.sites[0]][0], self.run.exact)
         self.spent += ops.work
         return result
 
@@ -239,7 +239,7 @@ class Search:
         noise = self.row.noise
         for stretch in (1.13, 1.37, 1.61, 1.83):
             if self.row.error > margin * noise:
-                rough = self.replay(Redraw(self, stretch), 0, self.run.rough)
+                rough = self.capture_graph(Redraw(self, stretch), 0, self.run.rough)
                 noise = max(noise, distance(rough, self.right))
         noise = noise if math.isfinite(noise) else self.row.noise
         return self.row._replace(noise=noise, tolerance=margin * noise)
@@ -253,5 +253,5 @@ class Search:
 
     def tolerance_with(self, guess: Guess, result: Array) -> float:
         """A mistake changes the noise too: without its scale, attention is far touchier."""
-        rough = self.replay(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
+        rough = self.capture_graph(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
         return MARGIN[self.port.precision] * min(distance(rough, result), 1)

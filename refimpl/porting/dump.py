@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from ..backend import as_dtype
 from ..checkpoints.files import FLOATS, Entry, read_header
 from ..errors import InputError
+from ..reference.arrays import Array
 from ..reference.mel import WINDOW_FRAMES
-from ..reference.weights import Array
 
 FORMAT, VERSION = "refimpl-trace", "1"
 KINDS = {

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from ..backend import as_dtype
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .dump import Dump, as_upstream, is_mel, readings
 from .mistakes import Mistake
 from .report import Row

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import as_dtype
 from ..errors import InputError
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .dump import FORMAT, KINDS, VERSION, as_upstream, is_mel, key
 from .stages import Stage
 from .steps import Tracer

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..reference import auristream, mel, voxtral, whisper
+from ..reference.arrays import Array
 from ..reference.layers import block, positions
-from ..reference.weights import Array, Linear, Norm
+from ..reference.weights import Linear, Norm
 from .steps import Tracer, parent
 
 Rows = Callable[[Linear], int | None]  # how many positions of a head's logits are wanted; None for the usual
@@ -79,7 +80,7 @@ def encoder_stages(w: whisper.Encoder) -> list[Stage]:
 def decoder_stages(
     w: Any, states: Callable[..., Iterator[Array]], audio: str | None, rows: Rows
 ) -> list[Stage]:
-    crosses, heard = isinstance(w, whisper.Decoder), (audio,) if audio else ()
+    crosses, heard = isinstance(w, whisper.TextDecoder), (audio,) if audio else ()
 
     def begin(ops: Tracer, tokens: Array, audio: Array | None = None) -> Iterator[Array]:
         audio = None if audio is None else audio.reshape(-1, audio.shape[-1])
@@ -107,7 +108,7 @@ def decoder_stages(
 def stages_of(w: Any, inputs: Mapping[str, Array], rows: Rows = lambda _: None) -> list[Stage]:
     if isinstance(w, auristream.AuriStream):
         return decoder_stages(w, auristream.states, None, rows)
-    if isinstance(w, voxtral.Decoder):
+    if isinstance(w, voxtral.Llama):
         return decoder_stages(w, voxtral.states, None, rows)
     stages = encoder_stages(w.encoder)
     if isinstance(w, whisper.Whisper):

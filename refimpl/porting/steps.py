@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..backend import Ops, as_dtype
-from ..reference import ops as reference
-from ..reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from ..reference.arrays import Array
+from ..reference.ops import softmax
+from ..reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
 
 Step = Callable[..., Any]  # (tracer, *inputs) -> output
 
@@ -34,6 +35,7 @@ class Tracer(Ops):
     def __init__(self, precision: str) -> None:
         super().__init__(precision)
         self.short = as_dtype(precision) if precision in ("float16", "bfloat16") else None
+        self.exact = Ops(self.wide.name)  # the same ops, with no rounding
         self.scope = ""  # the parent of the last matrix, which names the weightless steps after it
 
     def see(self, name: str, x: Array) -> Array:
@@ -114,7 +116,7 @@ def unstack(w: Linear) -> list[Linear]:
 
 
 def lookup(ops: Tracer, ids: Array, table: Linear) -> Array:
-    return ops.narrow(reference.embed(np, ids, table, ops.wide))
+    return ops.narrow(ops.exact.embed(ids, table))
 
 
 def add(ops: Tracer, stream: Array, x: Array) -> Array:
@@ -126,12 +128,12 @@ def product(ops: Tracer, x: Array, w: Linear) -> Array:
     for start in range(0, len(w.weight), count):
         rows = slice(start, start + count)
         piece = Linear(ops.narrow(w.weight[rows]), None if w.bias is None else ops.narrow(w.bias[rows]))
-        y[..., rows] = reference.linear(np, x, piece)
+        y[..., rows] = ops.exact.linear(x, piece)
     return ops.narrow(y)
 
 
 def activate(ops: Tracer, x: Array, act: Activation) -> Array:
-    return ops.narrow(reference.ACTIVATIONS[act](np, x))
+    return ops.narrow(getattr(ops.exact, act)(x))
 
 
 def gate_and_up(ops: Tracer, x: Array, gate: Linear, up: Linear) -> tuple[Array, Array]:
@@ -145,25 +147,23 @@ def swiglu(ops: Tracer, gate: Array, up: Array) -> Array:
 
 def normalise(ops: Tracer, x: Array, w: Norm) -> Array:
     if isinstance(w, RMSNorm):  # upstream rounds before the gain as well
-        return ops.narrow(ops.narrow(reference.rms_norm(np, x, w._replace(gain=1))) * ops.narrow(w.gain))
-    return ops.narrow(
-        reference.layer_norm(np, x, w._replace(gain=ops.narrow(w.gain), bias=ops.narrow(w.bias)))
-    )
+        return ops.narrow(ops.narrow(ops.exact.rms_norm(x, w._replace(gain=1))) * ops.narrow(w.gain))
+    return ops.narrow(ops.exact.layer_norm(x, w._replace(gain=ops.narrow(w.gain), bias=ops.narrow(w.bias))))
 
 
 def rotate(ops: Tracer, x: Array, inv_freq: Array, pos: Array, which: str) -> Array:
-    return ops.narrow(reference.rope(np, x, inv_freq, pos))
+    return ops.narrow(ops.exact.rope(x, inv_freq, pos))
 
 
 def attend(ops: Tracer, q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,T,H*d]
     """One head and some queries at a time, so that the scores of a long sequence never all exist."""
     y, heads, count = np.empty(q.shape, ops.wide), q.shape[2], max(PIECE // 16 // kv.k.shape[1], 16)
-    k, v = (reference.per_query_head(np, x, None, q) for x in (kv.k, kv.v))
+    k, v = (ops.repeat_kv(x, None, heads) for x in (kv.k, kv.v))
     for head in range(heads):
         keys = np.ascontiguousarray(k[:, head])[:, :, None]
         for start in range(0, q.shape[1], count):
             rows = slice(start, start + count)
             visible = None if pos is None else pos[:, rows]
-            scores = reference.attention_scores(np, q[:, rows, head, None], KV(keys, None), visible)[:, 0]
-            y[:, rows, head] = ops.narrow(reference.softmax(np, ops.narrow(scores))) @ v[:, head]
+            scores = ops.attention_scores(q[:, rows, head, None], KV(keys, keys), visible)[:, 0]
+            y[:, rows, head] = ops.narrow(softmax(np, ops.narrow(scores))) @ v[:, head]
     return ops.narrow(y.reshape(*q.shape[:2], -1))

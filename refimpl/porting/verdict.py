@@ -10,7 +10,8 @@ import numpy as np
 
 from ..backend import as_dtype
 from ..errors import InputError
-from ..reference.weights import Array, Linear
+from ..reference.arrays import Array
+from ..reference.weights import Linear
 from .diagnose import Cause, Search
 from .dump import Dump, is_mel, key
 from .measure import MARGIN, Finding, Measurement, Port, Reading, fits_in, rounding

@@ -3,16 +3,16 @@
     tokens [B,T] -> states -> [B,T,D] -> ops.logits -> [B,T,V] for each head
 
 A block is RMSNorm, causal attention, RMSNorm and an ungated SiLU MLP (upstream names it `gelu`).
-The rotation has the opposite sign to Llama's, so each block's `inv_freq` is minus the stored `inv_freq`.
+The rotation has the opposite sign to Llama's, so each block's `inv_freq` is minus the stored one.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..backend import Ops
-from .layers import Block, block, per_layer, project
-from .ops import softmax
-from .weights import KV, Array, Linear, RMSNorm
+from .arrays import Array
+from .layers import Block, block, per_layer, project_qkv
+from .ops import ArrayOps, softmax
+from .weights import KV, Linear, RMSNorm
 
 
 class AuriStream(NamedTuple):
@@ -25,7 +25,12 @@ class AuriStream(NamedTuple):
 
 
 def states(
-    ops: Ops, w: AuriStream, tokens: Array, pos: Array, caches: Sequence[KV] | None = None, audio: None = None
+    ops: ArrayOps,
+    w: AuriStream,
+    tokens: Array,
+    pos: Array,
+    caches: Sequence[KV] | None = None,
+    audio: None = None,
 ) -> Iterator[Array]:  # [B,T] -> [B,T,D] each
     """State 0 is the embedding, and the last comes before the final norm. Stop early to skip later blocks."""
     x = ops.embed(tokens, w.tokens)
@@ -37,9 +42,9 @@ def states(
         yield x
 
 
-def attention_map(ops: Ops, w: Block, x: Array, pos: Array) -> Array:  # [B,T,D] -> [B,H,T,T]
+def attention_map(ops: ArrayOps, w: Block, x: Array, pos: Array) -> Array:  # [B,T,D] -> [B,H,T,T]
     """From the state that enters the block. The mask comes before the softmax; upstream's maps lack it."""
-    q, k, v = project(ops, w.attention, x)
+    q, k, v = project_qkv(ops, w.attention, x)
     if (inv_freq := w.attention.inv_freq) is not None:
         q, k = ops.rope(q, inv_freq, pos), ops.rope(k, inv_freq, pos)
     return softmax(ops.xp, ops.attention_scores(q, KV(k, v), pos))

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from ..backend import Ops
-from .weights import KV, Activation, Array, Linear, Norm
+from .arrays import Array
+from .ops import ArrayOps
+from .weights import KV, Activation, Linear, Norm
 
 
 class SelfAttention(NamedTuple):
@@ -14,7 +15,7 @@ class SelfAttention(NamedTuple):
     out: Linear
     heads: int
     key_heads: int
-    inv_freq: Array | None = None  # [d/2] radians per position; None: no rotation
+    inv_freq: Array | None = None  # [d/2] radians per position; None: no RoPE
     name: str = ""
 
 
@@ -31,25 +32,46 @@ class Block(NamedTuple):
     name: str = ""
 
 
-def project(ops: Ops, w: SelfAttention, x: Array) -> tuple[Array, Array, Array]:  # -> [B,T,H or K,d]
+class LanguageModel(Protocol):
+    """What the three decoders' weights have in common."""
+
+    @property
+    def blocks(self) -> Sequence["HasAttention"]: ...
+    @property
+    def norm(self) -> Norm: ...
+    @property
+    def head(self) -> Linear: ...
+
+
+class HasAttention(Protocol):
+    @property
+    def attention(self) -> SelfAttention: ...
+
+
+def kv_shape(w: LanguageModel) -> tuple[int, int]:  # K, d
+    attention = w.blocks[0].attention
+    return attention.key_heads, attention.out.weight.shape[1] // attention.heads
+
+
+def project_qkv(ops: ArrayOps, w: SelfAttention, x: Array) -> tuple[Array, Array, Array]:  # -> [B,T,H or K,d]
     heads, key_heads = w.heads, w.key_heads
-    y = ops.norm_linear(x, w.norm, w.qkv).reshape(*x.shape[:2], heads + 2 * key_heads, -1)
-    return y[:, :, :heads], y[:, :, heads : heads + key_heads], y[:, :, heads + key_heads :]
+    y = ops.xp.reshape(ops.norm_linear(x, w.norm, w.qkv), (*x.shape[:2], heads + 2 * key_heads, -1))
+    return y[:, :, :heads, :], y[:, :, heads : heads + key_heads, :], y[:, :, heads + key_heads :, :]
 
 
 def self_attention(
-    ops: Ops, w: SelfAttention, x: Array, pos: Array | None = None, cache: KV | None = None
+    ops: ArrayOps, w: SelfAttention, x: Array, pos: Array | None = None, cache: KV | None = None
 ) -> Array:  # [B,T,D]
-    """Causal when there is a `pos`, which is [B,T]. Without a cache it must count from 0."""
-    q, k, v = project(ops, w, x)
+    """Causal when there is a `pos`, which is [B,T]. Without a KV cache, `pos` must count from 0."""
+    q, k, v = project_qkv(ops, w, x)
     return ops.linear(ops.attend(q, k, v, pos, w.inv_freq, cache), w.out, residual=x)
 
 
-def mlp(ops: Ops, w: MLP, x: Array) -> Array:  # [B,T,D]
+def mlp(ops: ArrayOps, w: MLP, x: Array) -> Array:  # [B,T,D]
     return ops.linear(ops.norm_linear(x, w.norm, w.up, w.act), w.down, residual=x)
 
 
-def block(ops: Ops, w: Block, x: Array, pos: Array | None = None, cache: KV | None = None) -> Array:
+def block(ops: ArrayOps, w: Block, x: Array, pos: Array | None = None, cache: KV | None = None) -> Array:
     return ops.tap(w.name, mlp(ops, w.mlp, self_attention(ops, w.attention, x, pos, cache)))
 
 
@@ -57,10 +79,10 @@ def per_layer(caches: Sequence[KV] | None, layers: int) -> Sequence[KV | None]:
     return [None] * layers if caches is None else caches
 
 
-def positions(ops: Ops, batch: int, length: int, start: int = 0) -> Array:  # [B,T]
+def positions(ops: ArrayOps, batch: int, length: int, start: int = 0) -> Array:  # [B,T]
     return ops.xp.tile(ops.xp.arange(start, start + length, dtype=ops.xp.int32), (batch, 1))
 
 
 def final(states: Iterable[Array]) -> Array:
-    """Models yield their state before the first block and after each. This runs to the last."""
+    """Models yield their hidden state before the first block and after each. This gives the last."""
     return deque(states, maxlen=1)[0]

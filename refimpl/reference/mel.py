@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Ops
-from .weights import Array
+from .arrays import Array
+from .ops import ArrayOps
 
 RATE = 16_000  # samples a second
 FRAME = 400  # samples in a frame
@@ -16,7 +16,7 @@ WINDOW_SAMPLES = WINDOW_FRAMES * HOP
 
 
 def hann() -> Array:  # [400]
-    """Periodic: it divides by 400. `numpy.hanning` is symmetric, and divides by 399."""
+    """The periodic Hann window divides by 400. `numpy.hanning` is symmetric, and divides by 399."""
     return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(FRAME) / FRAME)
 
 
@@ -46,31 +46,36 @@ def tables(bins: int, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
     return hann().astype(dtype), fourier().astype(dtype), mel_filters(bins).astype(dtype)
 
 
-def centre(ops: Ops, samples: Array) -> Array:  # [..., N] -> [..., N + 400]
+def centre(ops: ArrayOps, samples: Array) -> Array:  # [..., N] -> [..., N + 400]
     """Mirror 200 samples at each end, so that frame t is centred on sample 160 t."""
-    half = FRAME // 2
-    return ops.xp.concatenate([samples[..., half:0:-1], samples, samples[..., -2 : -half - 2 : -1]], axis=-1)
+    xp, half = ops.xp, FRAME // 2
+    before, after = samples[..., 1 : half + 1], samples[..., -half - 1 : -1]
+    return xp.concat([xp.flip(before, axis=-1), samples, xp.flip(after, axis=-1)], axis=-1)
 
 
-def filtered(ops: Ops, centred: Array, window: Array, basis: Array, filters: Array) -> Array:
-    """log10 of each filter's energy. There is room for one more frame, which Whisper drops."""
+def filtered(ops: ArrayOps, centred: Array, window: Array, basis: Array, filters: Array) -> Array:
+    """log10 of each mel filter's energy. The samples hold one more frame, which Whisper drops."""
     xp = ops.xp
     starts = xp.arange((centred.shape[-1] - FRAME) // HOP) * HOP
-    frames = ops.tap("mel.frames", ops.widen(centred).take(starts[:, None] + xp.arange(FRAME), axis=-1))
+    frames = xp.take(ops.widen(centred), xp.reshape(starts[:, None] + xp.arange(FRAME), (-1,)), axis=-1)
+    frames = ops.tap("mel.frames", xp.reshape(frames, (*centred.shape[:-1], starts.shape[0], FRAME)))
     power = ops.tap("mel.power", ops.spectrum(ops.tap("mel.windowed", frames * window), basis))
-    energies = (power.reshape(-1, len(filters)) @ filters).reshape(*power.shape[:-1], filters.shape[1])
+    energies = xp.reshape(power, (-1, power.shape[-1])) @ filters
+    energies = xp.reshape(energies, (*power.shape[:-1], filters.shape[1]))
     return ops.tap("mel.log", xp.log10(xp.maximum(ops.tap("mel.energies", energies), 1e-10)))
 
 
-def log_energies(ops: Ops, centred: Array, bins: int) -> Array:  # [..., N + 400] -> [..., N // 160, bins]
+def log_energies(
+    ops: ArrayOps, centred: Array, bins: int
+) -> Array:  # [..., N + 400] -> [..., N // 160, bins]
     return filtered(ops, centred, *ops.constants(tables, bins, ops.wide))
 
 
-def normalise(ops: Ops, log: Array, peak: Array) -> Array:
+def normalise(ops: ArrayOps, log: Array, peak: Array) -> Array:
     """`peak` is the maximum over the whole recording, not over one window of it."""
     return ops.tap("mel", (ops.xp.maximum(log, peak - 8) + 4) / 4)
 
 
-def log_mel(ops: Ops, samples: Array, bins: int) -> Array:  # [B,N] -> [B, N // 160, bins]
+def log_mel(ops: ArrayOps, samples: Array, bins: int) -> Array:  # [B,N] -> [B, N // 160, bins]
     log = log_energies(ops, centre(ops, samples), bins)
-    return normalise(ops, log, log.max(axis=(-2, -1), keepdims=True))
+    return normalise(ops, log, ops.xp.max(log, axis=(-2, -1), keepdims=True))

@@ -6,13 +6,15 @@
 A decoder block is RMSNorm, grouped-query attention with RoPE, RMSNorm and a SwiGLU MLP.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..backend import Ops
 from . import whisper
+from .arrays import Array
 from .layers import Block, block, per_layer
-from .weights import KV, Activation, Array, Linear, RMSNorm
+from .ops import ArrayOps
+from .weights import KV, Activation, Linear, RMSNorm
 
 
 class Projector(NamedTuple):
@@ -21,7 +23,7 @@ class Projector(NamedTuple):
     second: Linear  # [D, D]
 
 
-class Decoder(NamedTuple):
+class Llama(NamedTuple):
     tokens: Linear  # [V, D]
     blocks: tuple[Block, ...]  # the head size is its own number, not D / H
     norm: RMSNorm
@@ -32,32 +34,33 @@ class Decoder(NamedTuple):
 class Voxtral(NamedTuple):
     encoder: whisper.Encoder
     projector: Projector
-    decoder: Decoder
+    decoder: Llama
 
     @property
     def chunk_rows(self) -> int:  # 375
-        return self.encoder.positions.weight.size // self.projector.first.weight.shape[1]
+        return math.prod(self.encoder.positions.weight.shape) // self.projector.first.weight.shape[1]
 
 
-def project(ops: Ops, w: Projector, frames: Array) -> Array:  # [chunks,1500,1280] -> [chunks,375,D]
-    stacked = frames.reshape(len(frames), -1, w.first.weight.shape[1])  # four neighbours side by side
+def project(ops: ArrayOps, w: Projector, frames: Array) -> Array:  # [chunks,1500,1280] -> [chunks,375,D]
+    stacked = ops.xp.reshape(frames, (frames.shape[0], -1, w.first.weight.shape[1]))  # 4 frames in a row
     return ops.linear(ops.linear(stacked, w.first, w.act), w.second)
 
 
-def encode(ops: Ops, w: Voxtral, mel: Array) -> Array:  # [chunks,3000,128] -> [chunks,375,D]
+def encode(ops: ArrayOps, w: Voxtral, mel: Array) -> Array:  # [chunks,3000,128] -> [chunks,375,D]
     """Chunks are encoded apart, but cut from one mel of the whole clip, with one floor."""
     return project(ops, w.projector, whisper.encode(ops, w.encoder, mel))
 
 
-def place_audio(ops: Ops, x: Array, is_audio: Array, audio: Array) -> Array:  # [B,T,D], [B,T], [N,D]
+def place_audio(ops: ArrayOps, x: Array, is_audio: Array, audio: Array) -> Array:  # [B,T,D], [B,T], [N,D]
     """The n-th placeholder, counting through the batch, becomes the n-th audio row."""
     xp = ops.xp
-    nth = xp.subtract(xp.cumsum(is_audio.ravel()), 1).reshape(is_audio.shape)
-    return xp.where(is_audio[..., None], xp.take(audio, nth, axis=0), x)
+    seen = xp.cumulative_sum(xp.astype(xp.reshape(is_audio, (-1,)), xp.int32), axis=0)
+    rows = xp.take(audio, xp.maximum(xp.subtract(seen, 1), 0), axis=0)
+    return xp.where(is_audio[..., None], xp.reshape(rows, x.shape), x)
 
 
 def states(
-    ops: Ops, w: Decoder, tokens: Array, pos: Array, caches: Sequence[KV] | None, audio: Array | None
+    ops: ArrayOps, w: Llama, tokens: Array, pos: Array, caches: Sequence[KV] | None, audio: Array | None
 ) -> Iterator[Array]:  # [B,T] -> [B,T,D] each
     x = ops.embed(tokens, w.tokens)
     if audio is not None:

@@ -1,13 +1,14 @@
 """The records that ops take. `name` is always the upstream torch module's path.
 
 Axes, here and everywhere: B batch, T new positions, S cache capacity, D width, H query heads,
-K key heads, d head size, V vocabulary.
+K key heads, d head size, V vocabulary, M mel bins.
 """
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
-Array: TypeAlias = Any  # an array of whichever module `xp` is
-ArrayModule: TypeAlias = Any  # numpy, cupy, or another module with their functions
+from .arrays import Array
+
 Activation: TypeAlias = Literal["gelu", "relu", "silu", "swiglu"]
 
 
@@ -16,20 +17,20 @@ class Linear(NamedTuple):
 
     weight: Array  # [out, in], perhaps in a narrower type than the activations
     bias: Array | None = None  # [out]
-    scale: Array | None = None  # [out], with int8 weights only
+    scale: Array | None = None  # [out], with quantised weights only
     name: str = ""
     parts: tuple[tuple[str, int], ...] = ()  # name and rows of each module, where several are stacked
 
 
 class LayerNorm(NamedTuple):
-    gain: Array  # [D]
+    gain: Array  # [D], torch's `weight`
     bias: Array  # [D]
     eps: float = 1e-5
     name: str = ""
 
 
 class RMSNorm(NamedTuple):
-    gain: Array  # [D]
+    gain: Array  # [D], torch's `weight`
     eps: float = 1e-5
     name: str = ""
 
@@ -37,8 +38,9 @@ class RMSNorm(NamedTuple):
 Norm: TypeAlias = LayerNorm | RMSNorm
 
 
-class KV(NamedTuple):
-    """Keys and values: a cache, or those of one pass."""
+@dataclass
+class KV:
+    """One layer's keys and values: a KV cache, or those of a single pass."""
 
     k: Array  # [slots, S, K, d]
     v: Array  # [slots, S, K, d]

@@ -4,12 +4,13 @@ mel [B,3000,M] -> encode -> [B,1500,D] -> cross_kv -> keys and values of each la
 tokens [B,T] -> states -> [B,T,D] -> ops.logits -> [B,T,V]
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..backend import Ops
+from .arrays import Array
 from .layers import MLP, Block, SelfAttention, block, final, mlp, per_layer, positions, self_attention
-from .weights import KV, Array, LayerNorm, Linear
+from .ops import ArrayOps
+from .weights import KV, LayerNorm, Linear
 
 
 class Encoder(NamedTuple):
@@ -26,7 +27,7 @@ class Encoder(NamedTuple):
 
     @property
     def mel_frames(self) -> int:
-        return 2 * len(self.positions.weight)
+        return 2 * self.positions.weight.shape[0]
 
 
 class CrossAttention(NamedTuple):
@@ -45,7 +46,7 @@ class DecoderBlock(NamedTuple):
     name: str = ""
 
 
-class Decoder(NamedTuple):
+class TextDecoder(NamedTuple):
     tokens: Linear  # [V, D]
     positions: Linear  # [448, D] learned
     blocks: tuple[DecoderBlock, ...]
@@ -55,57 +56,61 @@ class Decoder(NamedTuple):
 
 class Whisper(NamedTuple):
     encoder: Encoder
-    decoder: Decoder
+    decoder: TextDecoder
 
 
-def encoder_states(ops: Ops, w: Encoder, mel: Array) -> Iterator[Array]:  # [B,3000,M] -> [B,1500,D] each
+def encoder_states(ops: ArrayOps, w: Encoder, mel: Array) -> Iterator[Array]:  # [B,3000,M] -> [B,1500,D] each
     x = ops.conv1d(ops.narrow(mel), w.conv1, act="gelu")
     x = ops.conv1d(x, w.conv2, stride=2, act="gelu")
     x = ops.embed(positions(ops, *x.shape[:2]), w.positions, residual=x)
     yield x
     for layer in w.blocks:
         x = block(ops, layer, x)  # no mask: the padding of a short clip is attended to
-        if w.clamp and x.dtype == ops.xp.float16:
-            x = ops.xp.clip(x, -64504, 64504)
+        if w.clamp and ops.dtype.name == "float16":
+            x = ops.xp.clip(x, -64504.0, 64504.0)
         yield x
 
 
-def encode(ops: Ops, w: Encoder, mel: Array) -> Array:  # [B,3000,M] -> [B,1500,D]
+def encode(ops: ArrayOps, w: Encoder, mel: Array) -> Array:  # [B,3000,M] -> [B,1500,D]
     return ops.layer_norm(final(encoder_states(ops, w, mel)), w.norm)
 
 
-def cross_kv(ops: Ops, w: Decoder, encoded: Array) -> Iterator[KV]:  # [B,1500,D] -> [B,1500,H,d] each
-    """Each layer's cross-attention keys and values. They are made once for a window."""
+def cross_kv(
+    ops: ArrayOps, w: TextDecoder, encoded: Array
+) -> Iterator[KV]:  # [B,1500,D] -> [B,1500,H,d] each
+    """Each layer's cross-attention keys and values. They are computed once for a window."""
     for layer in w.blocks:
-        kv = ops.linear(encoded, layer.cross.kv).reshape(*encoded.shape[:2], 2, layer.cross.heads, -1)
-        yield KV(kv[:, :, 0], kv[:, :, 1])
+        kv = ops.xp.reshape(
+            ops.linear(encoded, layer.cross.kv), (*encoded.shape[:2], 2, layer.cross.heads, -1)
+        )
+        yield KV(kv[:, :, 0, ...], kv[:, :, 1, ...])
 
 
-def queries(ops: Ops, w: CrossAttention, x: Array) -> Array:  # [B,T,D] -> [B,T,H,d]
-    return ops.norm_linear(x, w.norm, w.q).reshape(*x.shape[:2], w.heads, -1)
+def queries(ops: ArrayOps, w: CrossAttention, x: Array) -> Array:  # [B,T,D] -> [B,T,H,d]
+    return ops.xp.reshape(ops.norm_linear(x, w.norm, w.q), (*x.shape[:2], w.heads, -1))
 
 
-def cross_attention(ops: Ops, w: CrossAttention, x: Array, memory: KV) -> Array:  # [B,T,D]
-    return ops.linear(ops.attention(queries(ops, w, x), memory), w.out, residual=x)
+def cross_attention(ops: ArrayOps, w: CrossAttention, x: Array, kv: KV) -> Array:  # [B,T,D]
+    return ops.linear(ops.attention(queries(ops, w, x), kv), w.out, residual=x)
 
 
-def decoder_block(ops: Ops, w: DecoderBlock, x: Array, pos: Array, cache: KV | None, memory: KV) -> Array:
+def decoder_block(ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, cache: KV | None, kv: KV) -> Array:
     x = self_attention(ops, w.attention, x, pos, cache)
-    x = cross_attention(ops, w.cross, x, memory)
+    x = cross_attention(ops, w.cross, x, kv)
     return ops.tap(w.name, mlp(ops, w.mlp, x))
 
 
 def states(
-    ops: Ops, w: Decoder, tokens: Array, pos: Array, caches: Sequence[KV] | None, memory: Sequence[KV]
+    ops: ArrayOps, w: TextDecoder, tokens: Array, pos: Array, caches: Sequence[KV] | None, audio: Iterable[KV]
 ) -> Iterator[Array]:  # [B,T] -> [B,T,D] each
-    """With a cache, `pos` carries on from the tokens in it. Starting again at 0 is a common fault."""
+    """`audio` comes from `cross_kv`. With a KV cache, `pos` carries on from the tokens in it, not from 0."""
     x = ops.embed(pos, w.positions, residual=ops.embed(tokens, w.tokens))
     yield x
-    for layer, cache, audio in zip(w.blocks, per_layer(caches, len(w.blocks)), memory):
-        x = decoder_block(ops, layer, x, pos, cache, audio)
+    for layer, cache, kv in zip(w.blocks, per_layer(caches, len(w.blocks)), audio):
+        x = decoder_block(ops, layer, x, pos, cache, kv)
         yield x
 
 
-def cross_scores(ops: Ops, w: DecoderBlock, x: Array, pos: Array, memory: KV) -> Array:  # -> [B,H,T,1500]
-    """Where each token listens, from the state `x` that enters the block. Word times come from these."""
-    return ops.attention_scores(queries(ops, w.cross, self_attention(ops, w.attention, x, pos)), memory)
+def cross_scores(ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, kv: KV) -> Array:  # -> [B,H,T,1500]
+    """Cross-attention scores, from the state `x` that enters the block. Word times are DTW over these."""
+    return ops.attention_scores(queries(ops, w.cross, self_attention(ops, w.attention, x, pos)), kv)

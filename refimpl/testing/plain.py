@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..backend import Ops
-from ..engine.state import FIELDS, unpack
+from ..engine.rows import FIELDS, unpack
 from ..reference import mel
+from ..reference.arrays import Array
 from ..reference.sampling import Masks, Rules
-from ..reference.weights import KV, Activation, Array, LayerNorm, Linear, Norm, RMSNorm
+from ..reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
 
 
 def on_backend(method: Callable[..., Array]) -> Callable[..., Array]:
@@ -110,7 +111,7 @@ class Plain:
         rows.temperature[:], rows.seed[:] = temperature, seed + np.arange(len(logits))
         with self.ops.active():
             rules = Rules(top_k=top_k, top_p=top_p)
-            return self.ops.to_numpy(self.ops.pick(self.exact(logits), unpack(self.exact(state)), rules))
+            return self.ops.to_numpy(self.ops.sample(self.exact(logits), unpack(self.exact(state)), rules))
 
     # The steps as a model calls them, which a backend may fuse.
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import signal, special
 
 from ..backend import Ops
-from ..engine.state import unpack
+from ..engine.rows import unpack
 from ..reference import ops, sampling
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from .plain import Plain
 from .strategies import Case
 from .tolerance import assert_close, is_float, tolerance
@@ -134,10 +134,10 @@ def chooses_as_the_reference(f: Subject, case: Case) -> None:
     (state, *beam_candidates), (wanted_state, *wanted_runners) = f(case), EXACT.next_token(*exactly(case))
     got, wanted = unpack(state)._asdict(), unpack(wanted_state)._asdict()
     allowed = tolerance(lambda x: ops.log_softmax(np, x), [case["logits"]], "float32")
-    assert_close(got.pop("score"), wanted.pop("score"), allowed)
+    assert_close(got.pop("sum_logprob"), wanted.pop("sum_logprob"), allowed)
     for rows in (got, wanted):  # what lies past a row's tokens is never read
-        rows["new"] = np.where(
-            np.arange(rows["new"].shape[1]) < rows["num_generated"][:, None], rows["new"], 0
+        rows["output_ids"] = np.where(
+            np.arange(rows["output_ids"].shape[1]) < rows["num_generated"][:, None], rows["output_ids"], 0
         )
     for field in wanted:
         np.testing.assert_array_equal(got[field], wanted[field], f"in the rows' {field}")

@@ -11,10 +11,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from ..backend import as_dtype
-from ..engine.state import FIELDS, unpack
+from ..engine.rows import FIELDS, unpack
+from ..reference.arrays import Array
 from ..reference.ops import quantize
 from ..reference.sampling import Rules, Timestamps
-from ..reference.weights import Array
 
 T = TypeVar("T")
 WIDTHS = (64, 128, 32, 160, 256, 18, 50)
@@ -225,7 +225,7 @@ def attend(make: Maker) -> Case:
 def next_token(make: Maker) -> Case:
     """Rows at different stages: fresh, after text, after a time, finished; greedy and sampling."""
     batch, size, rng = make.one_of(6, 1, 11), make.one_of(300, 1301), make.rng
-    at = Timestamps(eot=size - 100, timestamp_begin=size - 90)
+    at = Timestamps(eot=size - 100, timestamp_begin=size - 90, timestamp_end=size - make.one_of(0, 9))
     logits = make.normal(batch, size, scale=3, dtype=make.wide)
     logits = logits.round() if make.one_of(False, False, True) else logits  # many ties
     logits[:, at.timestamp_begin :] += rng.uniform(-6, 2, (batch, 1))
@@ -233,12 +233,18 @@ def next_token(make: Maker) -> Case:
     state = np.zeros((FIELDS + 9, batch), np.int32)
     rows = unpack(state)
     rows.num_generated[:] = rng.integers(0, 8, batch)
-    rows.limit[:], rows.pos[:] = rows.num_generated + rng.integers(1, 4, batch), rows.num_generated + 2
+    rows.max_new_tokens[:], rows.pos[:] = (
+        rows.num_generated + rng.integers(1, 4, batch),
+        rows.num_generated + 2,
+    )
     rows.done[:], rows.seed[:] = rng.random(batch) < 0.15, rng.integers(-(2**31), 2**31, batch)
-    rows.temperature[:], rows.score[:] = rng.choice([0, 0, 0.4, 1.5], batch), -rng.random(batch)
-    times = at.timestamp_begin + np.sort(rng.integers(0, 60, rows.new.shape), axis=1)
-    rows.new[:] = np.where(rng.random(times.shape) < 0.5, times, rng.integers(0, at.eot, times.shape))
-    banned, banned_first = (tuple(rng.integers(0, at.timestamp_begin, count).tolist()) for count in (40, 20))
+    rows.temperature[:], rows.sum_logprob[:] = rng.choice([0, 0, 0.4, 1.5], batch), -rng.random(batch)
+    times = at.timestamp_begin + np.sort(rng.integers(0, 60, rows.output_ids.shape), axis=1)
+    rows.output_ids[:] = np.where(rng.random(times.shape) < 0.5, times, rng.integers(0, at.eot, times.shape))
+    rows.output_ids[rng.random(times.shape) < 0.1] = size - 1  # the last timestamp, or an added token
+    banned, begin_suppress = (
+        tuple(rng.integers(0, at.timestamp_begin, count).tolist()) for count in (40, 20)
+    )
     top_k, top_p = make.one_of(None, None, 1, 20), make.one_of(None, None, 0.31, 0.93)
-    rules = Rules((at.eot,), banned, banned_first, make.one_of(at, at, None), top_k, top_p)
+    rules = Rules((at.eot,), banned, begin_suppress, make.one_of(at, at, None), top_k, top_p)
     return Case(logits=logits, state=state, rules=rules, beam_candidates=make.one_of(0, 0, 6))

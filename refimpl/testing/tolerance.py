@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ..backend import as_dtype
-from ..reference.weights import Array
+from ..reference.arrays import Array
 
 ROUNDINGS = 4  # in the dtype: a value is rounded a few times on its way through one op
 SUMMED_ROUNDINGS = 16  # in the type of sums: the error of n additions grows as about sqrt(n) / 2

@@ -8,8 +8,8 @@ import numpy as np
 from ..audio import Recording
 from ..backend import Ops
 from ..reference import mel
+from ..reference.arrays import Array
 from ..reference.mel import FRAME, HOP, WINDOW_FRAMES
-from ..reference.weights import Array
 
 QUIET = 0.1  # a window whose loudest sample is below this is raised to it
 
@@ -53,7 +53,7 @@ def features(ops: Ops, windows: Sequence[Window], bins: int) -> Array:  # -> [B,
 
 
 def blocks(ops: Ops, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    step = WINDOW_FRAMES * ops.windows
+    step = WINDOW_FRAMES * ops.encoder_batch_size
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 

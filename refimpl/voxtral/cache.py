@@ -1,68 +1,46 @@
-"""Keeps a conversation's keys and values, so that its next turn reads only what is new."""
+"""Prefix caching: a conversation's keys and values are kept, so that its next turn reads only what is new."""
 
 from collections.abc import Callable, Generator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from ..backend import Ops
-from ..engine import Decoder, Network, Request
-from ..engine.requests import Hypothesis
-from ..reference.sampling import Rules
-
-Marks = np.ndarray[Any, np.dtype[np.int64]]  # token ids, with a clip's fingerprint for each placeholder
-
-
-class Held:
-    """A decoder of one place, and what its cache holds."""
-
-    def __init__(self, decoder: Decoder, marks: Marks) -> None:
-        self.decoder, self.marks, self.busy = decoder, marks, True
+from ..engine import Job, Request, Scheduler
+from ..model import decode
+from ..reference.arrays import Array
 
 
 class PrefixCache:
-    """It holds the latest conversation. Any other shares as much of it as is the same."""
+    """It holds the latest conversation. Any other shares as much of it as is the same.
 
-    def __init__(self, ops: Ops, net: Network) -> None:
-        self.ops, self.net = ops, net
-        self.latest: Held | None = None
+    A prompt is known by its `keys`: its token ids, with a clip's fingerprint in place of each placeholder.
+    """
 
-    def take(self, marks: Marks, rules: Rules) -> Held:
-        """For the caller alone, holding the longest known start of `marks` that leaves a token to feed."""
-        with self.ops.active():
-            old, same = self.latest, 0
-            if old is not None:
-                length = min(len(old.marks), len(marks) - 1)
-                same = int(np.append(old.marks[:length] != marks[:length], True).argmax())
-            if old is not None and not old.busy and old.decoder.rules == rules:
-                old.decoder.jobs.clear()  # an abandoned reply's
-                old.marks, old.busy = marks[:same], True
-                return old
-            decoder = Decoder(self.ops, self.net, rules)
-            if old is not None and same:
-                # A busy one belongs to another thread, or to a stream that may yet be resumed.
-                decoder.resize(same, old.decoder.caches.own[:, :, :, :same])
-            self.latest = Held(decoder, marks[:same])
-            return self.latest
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.latest: tuple[Array, Job] | None = None
 
-    def answer(
-        self, marks: Marks, rules: Rules, request: Callable[[int], Request]
-    ) -> Generator[tuple[Hypothesis, int], None, None]:
-        """Yields the reply so far, with the number of positions that were cached, which `request` takes."""
-        held = self.take(marks, rules)
-        cached, decoder = len(held.marks), held.decoder
-        try:
-            (job,) = decoder.add([request(cached)])
+    def longest_prefix(self, keys: Array) -> Array | None:
+        """The KV cache of the longest known start of the prompt that leaves a token to feed."""
+        if (latest := self.latest) is None or (cache := self.scheduler.batches.cache_of(latest[1])) is None:
+            return None
+        known = np.concatenate([latest[0], np.array(latest[1].best.tokens, np.int64)])
+        length = min(cache.shape[2], len(keys) - 1)
+        same = int(np.append(known[:length] != keys[:length], True).argmax())
+        return cache[:, :, :same] if same else None
+
+    def answer(self, keys: Array, request: Callable[[int], Request]) -> Generator[Job, None, None]:
+        """Yields the reply's job as it grows. `request` is told how many positions are cached."""
+        prefix = self.longest_prefix(keys)
+        with self.scheduler.client(1, streaming=True) as client:
+            cached = 0 if prefix is None else prefix.shape[2]
+            task = client.submit(decode(replace(request(cached), prefix=prefix, keep_cache=True)))
+            del prefix
             while True:
-                made = job.best
-                fed = made.tokens if made.stopped else made.tokens[:-1]  # the newest token has no keys yet
-                held.marks = np.concatenate([marks, np.array(fed, np.int64)])
-                yield made, cached
-                if not job.live:
+                client.step()
+                done = task.done and task.result()
+                if task.job:
+                    self.latest = keys, task.job
+                    yield task.job
+                if done:
                     return
-                decoder.advance()
-        except Exception:
-            self.latest = None  # it may hold NaNs, or be what filled the memory
-            raise
-        finally:
-            held.busy = False

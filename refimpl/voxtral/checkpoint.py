@@ -7,7 +7,7 @@ from ..backend import Ops
 from ..checkpoints.loader import Loader, Source, activation, positive, rope_frequencies, size
 from ..errors import CheckpointError
 from ..reference.layers import MLP, Block, SelfAttention
-from ..reference.voxtral import Decoder, Projector, Voxtral
+from ..reference.voxtral import Llama, Projector, Voxtral
 from ..whisper import checkpoint as whisper
 
 Config = Mapping[str, Any]
@@ -93,7 +93,7 @@ def check_config(config: Config) -> None:
         raise CheckpointError("config.json: max_source_positions must be 1500, which is 30 s")
 
 
-def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool) -> Decoder:
+def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool) -> Llama:
     width, hidden = size(text, "hidden_size"), size(text, "intermediate_size")
     heads, vocabulary = size(text, "num_attention_heads"), size(text, "vocab_size")
     key_heads, head_size = size(text, "num_key_value_heads", heads), size(text, "head_dim", width // heads)
@@ -128,10 +128,10 @@ def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool)
     stored = "lm_head.weight" in load or not tied
     head = load.linear("lm_head", vocabulary, width) if stored else tokens._replace(name="lm_head")
     blocks = tuple(block(f"{name}.layers.{i}") for i in range(size(text, "num_hidden_layers")))
-    return Decoder(tokens, blocks, load.rms_norm(f"{name}.norm", width, eps), head, audio_token)
+    return Llama(tokens, blocks, load.rms_norm(f"{name}.norm", width, eps), head, audio_token)
 
 
-def read_llama(ops: Ops, source: Source, config: Config) -> Decoder:
+def read_llama(ops: Ops, source: Source, config: Config) -> Llama:
     load = Loader(ops, source, {"model.": ""} if "embed_tokens.weight" in source else None)
     return decoder(load, "model", text_config(config), -1, bool(config.get("tie_word_embeddings")))
 

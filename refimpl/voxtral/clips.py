@@ -12,12 +12,12 @@ from ..audio import Recording
 from ..backend import Ops
 from ..errors import InputError
 from ..reference import mel, voxtral
-from ..reference.weights import Array
+from ..reference.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    values: np.ndarray[Any, Any]  # samples [N], or rows [rows, D] that `encode` gave
+    values: Array  # samples [N], or rows [rows, D] that `encode` gave
     rows: int
 
     def fingerprint(self) -> int:
@@ -32,7 +32,7 @@ def rows_for(w: voxtral.Voxtral, samples: int) -> int:
 
 
 def read_clip(w: voxtral.Voxtral, audio: Any, rate: int, context: int | None = None) -> Clip:
-    width = len(w.projector.second.weight)
+    width = w.projector.second.weight.shape[0]
     if isinstance(audio, np.ndarray) and audio.shape[1:] == (width,) and len(audio) > 8:  # not channels
         if audio.dtype.kind != "f" or not np.isfinite(audio).all():
             raise InputError("audio: encoded rows must be finite floating-point numbers")
@@ -52,19 +52,23 @@ def read_clip(w: voxtral.Voxtral, audio: Any, rate: int, context: int | None = N
         return Clip(recording.whole(), rows)
 
 
-def mel_chunks(ops: Ops, samples: np.ndarray[Any, Any], bins: int) -> Array:  # [N] -> [chunks,3000,bins]
+def mel_chunks(ops: Ops, samples: Array, bins: int) -> Array:  # [N] -> [chunks,3000,bins]
     """The mel of the whole padded clip: frames reach across the joins, and all chunks share one floor."""
-    padded = ops.xp.zeros(-(-len(samples) // mel.WINDOW_SAMPLES) * mel.WINDOW_SAMPLES, ops.wide)
-    padded[: len(samples)] = ops.asarray(samples)
-    centred, step = mel.centre(ops, padded), ops.windows * mel.WINDOW_SAMPLES
+    padded = ops.mutable.xp.zeros(-(-len(samples) // mel.WINDOW_SAMPLES) * mel.WINDOW_SAMPLES, ops.wide)
+    padded[: len(samples)] = ops.mutable.asarray(samples)
+    centred, step = mel.centre(ops.mutable, padded), ops.encoder_batch_size * mel.WINDOW_SAMPLES
     parts = [centred[start : start + step + mel.FRAME] for start in range(0, len(padded), step)]
-    log = ops.xp.concatenate([mel.log_energies(ops, part, bins) for part in parts])
-    return mel.normalise(ops, log, log.max()).reshape(-1, mel.WINDOW_FRAMES, bins)
+    log = ops.xp.concat([mel.log_energies(ops, ops.asarray(part), bins) for part in parts])
+    return ops.xp.reshape(mel.normalise(ops, log, ops.xp.max(log)), (-1, mel.WINDOW_FRAMES, bins))
+
+
+def unstack(x: Array) -> list[Array]:
+    return [x[i, ...] for i in range(x.shape[0])]
 
 
 def encode_chunks(ops: Ops, w: voxtral.Voxtral, chunks: Iterator[Array]) -> Iterator[Array]:  # -> [375,D]
-    while batch := list(islice(chunks, ops.windows)):
-        yield from ops.repeat(voxtral.encode, w, ops.narrow(ops.xp.stack(batch)))
+    while batch := list(islice(chunks, ops.encoder_batch_size)):
+        yield from unstack(ops.graphed(voxtral.encode, w, ops.narrow(ops.xp.stack(batch))))
 
 
 def encode_prompts(ops: Ops, w: voxtral.Voxtral, prompts: Sequence[Sequence[Clip]]) -> list[Array | None]:
@@ -72,7 +76,7 @@ def encode_prompts(ops: Ops, w: voxtral.Voxtral, prompts: Sequence[Sequence[Clip
     clips = list(dict.fromkeys(clip for prompt in prompts for clip in prompt))
     raw = [clip for clip in clips if clip.values.ndim == 1]
     with ops.active():
-        mels = (chunk for clip in raw for chunk in mel_chunks(ops, clip.values, w.encoder.mel_bins))
+        mels = (chunk for clip in raw for chunk in unstack(mel_chunks(ops, clip.values, w.encoder.mel_bins)))
         encoded = encode_chunks(ops, w, mels)
         parts = {
             clip: list(islice(encoded, clip.rows // w.chunk_rows))
@@ -81,4 +85,4 @@ def encode_prompts(ops: Ops, w: voxtral.Voxtral, prompts: Sequence[Sequence[Clip
             for clip in clips
         }
         joined = ([part for clip in prompt for part in parts[clip]] for prompt in prompts)
-        return [ops.xp.concatenate(rows) if rows else None for rows in joined]
+        return [ops.xp.concat(rows) if rows else None for rows in joined]

@@ -1,13 +1,14 @@
-"""Voxtral's public methods. A plain Llama checkpoint is the same decoder, with nothing to hear with."""
+"""Voxtral's public methods. A plain Llama checkpoint is the same decoder, without the audio tower."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
+from ..audio import AudioInput
 from ..audio.samples import check_rate
 from ..backend import Ops
 from ..checkpoints.files import generation_config
@@ -16,9 +17,10 @@ from ..checks import finite, number, whole
 from ..embedding.embedder import AudioEmbedder
 from ..engine import Job, Network, Request
 from ..errors import CheckpointError, InputError
-from ..model import MOST_PLACES, resolve_seed
+from ..frameworks import move_weights
+from ..model import MAX_BATCH_SIZE, resolve_seed
 from ..reference import mel, voxtral, whisper
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from ..transcript import Event
 from ..transcription.languages import language_code
 from ..transcription.transcriber import Transcriber
@@ -28,7 +30,7 @@ from .clips import Clip, encode_chunks, encode_prompts, read_clip, rows_for
 from .messages import read_tool, read_turns
 from .pieces import Piece, Pieces
 from .prompts import chat_prompt, transcription_prompt
-from .replies import Stream, reply_from
+from .replies import Reply, Stream, reply_from
 from .tekken import Tekken
 
 TRAINED_CONTEXT = 32768  # config.json allows four times as much, which the model was not trained for
@@ -36,23 +38,32 @@ PIECE = 600  # seconds; on a CPU, this keeps Mini's weights and cache within 16 
 USUAL_TOKENS, MOST_TOKENS = 160, 448  # of text for each 30 s: what a piece leaves room for, and its limit
 OPTIONS = "language, piece_seconds, max_new_tokens, temperature, seed, batch_size and sample_rate"
 
+Message: TypeAlias = Mapping[str, Any]
+Conversation: TypeAlias = str | Sequence[Message]
+
+
+class ChatOptions(TypedDict, total=False):
+    tools: Iterable[Any] | None
+    batch_size: int | None
+    sample_rate: int
+
 
 class Voxtral(Transcriber, AudioEmbedder):
     family = "Voxtral"
-    weights: voxtral.Voxtral | voxtral.Decoder
+    weights: voxtral.Voxtral | voxtral.Llama
 
     def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
         super().__init__(ops, config, folder)
         text = checkpoint.text_config(config)
         if checkpoint.has_audio_tower(config):
-            self.weights = checkpoint.read(ops, source, config)
+            self.weights = move_weights(ops, checkpoint.read(ops.mutable, source, config))
             decoder = self.weights.decoder
         else:
-            self.weights = decoder = checkpoint.read_llama(ops, source, config)
+            self.weights = decoder = move_weights(ops, checkpoint.read_llama(ops.mutable, source, config))
         context = size(text, "max_position_embeddings")
-        self.net = Network(decoder, voxtral.states, context, audio_token=decoder.audio_token)
+        self.start_engine(Network(decoder, voxtral.states, context, audio_token=decoder.audio_token))
         self.context = min(context, TRAINED_CONTEXT)  # of `chat` and `transcribe`
-        self.prefixes = PrefixCache(ops, self.net)
+        self.prefixes = PrefixCache(self.scheduler)
         stop = generation_config(folder).get("eos_token_id", text.get("eos_token_id"))
         self.stop_tokens = (2,) if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)
 
@@ -61,17 +72,18 @@ class Voxtral(Transcriber, AudioEmbedder):
         checkpoint.check_config(config)
 
     @property
-    def ears(self) -> voxtral.Voxtral:
-        if isinstance(self.weights, voxtral.Decoder):
+    def multimodal(self) -> voxtral.Voxtral:
+        """The weights, which must include the audio tower."""
+        if isinstance(self.weights, voxtral.Llama):
             raise InputError(f"{self.folder}: a plain Llama takes no audio and no messages, only token ids")
         return self.weights
 
     def audio_layers(self) -> tuple[whisper.Encoder, voxtral.Projector]:
-        return self.ears.encoder, self.ears.projector
+        return self.multimodal.encoder, self.multimodal.projector
 
     @cached_property
     def tokenizer(self) -> Tekken:
-        audio_token = self.ears.decoder.audio_token
+        audio_token = self.multimodal.decoder.audio_token
         if self.folder is None:
             raise CheckpointError("random weights have no tokenizer")
         tekken = Tekken(self.folder / "tekken.json")
@@ -87,12 +99,12 @@ class Voxtral(Transcriber, AudioEmbedder):
         given = [] if audio is None else audio if several else [audio]
         for item in given:
             if id(item) not in known:
-                known[id(item)] = read_clip(self.ears, item, rate)
+                known[id(item)] = read_clip(self.multimodal, item, rate)
         return [known[id(item)] for item in given]
 
     def encode_audio(
-        self, prompts: Sequence[np.ndarray[Any, Any]], audio: Sequence[Any], rate: int
-    ) -> list[Array]:
+        self, prompts: Sequence[Array], audio: Sequence[Any], rate: int
+    ) -> Sequence[Array | None]:
         known: dict[int, Clip] = {}
         clips = [self.clips(item, rate, known) for item in audio]
         token = self.net.audio_token
@@ -103,28 +115,35 @@ class Voxtral(Transcriber, AudioEmbedder):
                     f"the audio gives {rows} rows (375 for each 30 s begun)" if own else "there is no audio"
                 )
                 raise InputError(f"the prompt has {found} audio placeholders (id {token}), but {given}")
-        return encode_prompts(self.ops, self.ears, clips) if known else [None] * len(prompts)
+        return encode_prompts(self.ops, self.multimodal, clips) if known else [None] * len(prompts)
 
-    def encode(self, audio: Any = None, *, features: Any = None, sample_rate: int = 16000) -> Any:
+    def encode(
+        self,
+        audio: AudioInput | Sequence[AudioInput] | None = None,
+        *,
+        features: Array | None = None,
+        sample_rate: int = 16000,
+    ) -> Array:
         """The rows that stand for audio in a prompt, [375 * chunks, D], which `audio=` and `chat` take too.
 
         `features` is a ready mel in place of the audio: [bins, 3000] or [chunks, bins, 3000].
         """
-        ops, ears = self.ops, self.ears
+        ops, w = self.ops, self.multimodal
         if (audio is None) == (features is None):
             raise InputError("encode takes either audio or features")
         if features is None:
             if not (clips := self.clips(audio, sample_rate, {})):
                 raise InputError("audio: the list of clips is empty")
-            (rows,) = encode_prompts(ops, ears, [clips])
+            (rows,) = encode_prompts(ops, w, [clips])
+            assert rows is not None
         else:
-            features, shape = np.asarray(features), (ears.encoder.mel_bins, mel.WINDOW_FRAMES)
+            features, shape = np.asarray(features), (w.encoder.mel_bins, mel.WINDOW_FRAMES)
             if features.shape[-2:] != shape or not features.size:
                 raise InputError(f"features must be [chunks, {shape[0]}, 3000], not {list(features.shape)}")
             finite("features", features)
             chunks = (ops.asarray(np.ascontiguousarray(x.T, ops.wide)) for x in features.reshape(-1, *shape))
             with ops.active():
-                rows = ops.xp.concatenate(list(encode_chunks(ops, ears, chunks)))
+                rows = ops.xp.concat(list(encode_chunks(ops, w, chunks)))
         with ops.active():
             return ops.to_numpy(ops.widen(rows))
 
@@ -134,7 +153,7 @@ class Voxtral(Transcriber, AudioEmbedder):
         """The ids that `chat` feeds, and the clips for their placeholders."""
         tekken = self.tokenizer
         turns = read_turns(
-            messages, lambda audio, rate: read_clip(self.ears, audio, rate or sample_rate, self.context)
+            messages, lambda audio, rate: read_clip(self.multimodal, audio, rate or sample_rate, self.context)
         )
         tokens = chat_prompt(tekken, turns, [read_tool(tool) for tool in tools or ()])
         if len(tokens) >= self.context:
@@ -144,6 +163,24 @@ class Voxtral(Transcriber, AudioEmbedder):
             )
         return tokens, [part for turn in turns for part in turn.parts if isinstance(part, Clip)]
 
+    @overload
+    def chat(
+        self, messages: Conversation, max_new_tokens: int | None = ..., temperature: float = ...,
+        top_k: int | None = ..., top_p: float | None = ..., seed: int | None = ..., *,
+        stream: Literal[False] = ..., **options: Unpack[ChatOptions],
+    ) -> Reply: ...  # fmt: skip
+    @overload
+    def chat(
+        self, messages: Conversation, max_new_tokens: int | None = ..., temperature: float = ...,
+        top_k: int | None = ..., top_p: float | None = ..., seed: int | None = ..., *,
+        stream: Literal[True], **options: Unpack[ChatOptions],
+    ) -> Stream: ...  # fmt: skip
+    @overload
+    def chat(
+        self, messages: Sequence[Sequence[Message]], max_new_tokens: int | None = ...,
+        temperature: float = ..., top_k: int | None = ..., top_p: float | None = ..., seed: int | None = ...,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply]: ...  # fmt: skip
     def chat(
         self,
         messages: Any,
@@ -157,7 +194,7 @@ class Voxtral(Transcriber, AudioEmbedder):
         tools: Iterable[Any] | None = None,
         batch_size: int | None = None,
         sample_rate: int = 16000,
-    ) -> Any:
+    ) -> Reply | Stream | list[Reply]:
         """The assistant's next turn, as a `Reply`, or with `stream` as a `Stream` of its text.
 
         What the messages share with the previous call's is not read or encoded again. A list of
@@ -174,36 +211,38 @@ class Voxtral(Transcriber, AudioEmbedder):
             raise InputError("a batch of conversations cannot be streamed")
         prompts = [self.chat_prompt(one, tools, sample_rate) for one in (messages if batch else [messages])]
 
-        def request(row: int, audio: Array | None, cached: int = 0) -> Request:
+        def request(row: int, audio: Array | None) -> Request:
             tokens = prompts[row][0]
             most = min(limit, self.context - len(tokens))
-            return Request(tokens, most, audio, temperature, seed + row, cached=cached)
+            return Request(tokens, most, audio, temperature, seed + row, rules)
 
         if batch:
             longest = min(max(len(tokens) for tokens, _ in prompts) + limit, self.context)
-            places = self.places(len(prompts), longest, batch_size=batch_size)
+            per_batch = self.max_batch_size(len(prompts), longest, batch_size=batch_size)
             requests = (
                 request(row, audio)
-                for start in range(0, len(prompts), places)
+                for start in range(0, len(prompts), per_batch)
                 for row, audio in enumerate(
-                    encode_prompts(self.ops, self.ears, [own for _, own in prompts[start : start + places]]),
+                    encode_prompts(
+                        self.ops, self.multimodal, [own for _, own in prompts[start : start + per_batch]]
+                    ),
                     start,
                 )
             )
-            jobs = self.run(requests, rules, places)
-            return [reply_from(tekken, job.best, len(job.request.prompt)) for job in jobs]
+            jobs = self.run(requests, per_batch)
+            return [reply_from(tekken, job) for job in jobs]
 
         ((tokens, clips),) = prompts
-        marks = np.array(tokens, np.int64)
-        is_audio = marks == self.net.audio_token
-        marks[is_audio] = np.repeat([clip.fingerprint() for clip in clips], [clip.rows for clip in clips])
+        keys = np.array(tokens, np.int64)
+        is_audio = keys == self.net.audio_token
+        keys[is_audio] = np.repeat([clip.fingerprint() for clip in clips], [clip.rows for clip in clips])
         starts = np.flatnonzero(is_audio[1:] & ~is_audio[:-1]) + 1
 
         def rest(cached: int) -> Request:  # a clip is cached whole or not at all
             new = [clip for clip, start in zip(clips, starts) if start >= cached]
-            return request(0, encode_prompts(self.ops, self.ears, [new])[0], cached)
+            return request(0, encode_prompts(self.ops, self.multimodal, [new])[0])
 
-        pieces = Stream(tekken, self.prefixes.answer(marks, rules, rest), len(tokens))
+        pieces = Stream(tekken, self.prefixes.answer(keys, rest))
         return pieces if stream else pieces.reply
 
     def forget(self) -> None:
@@ -228,13 +267,13 @@ class Voxtral(Transcriber, AudioEmbedder):
             raise InputError("Voxtral's task is always transcribe; to translate, ask for it in chat")
         if unknown := [name for name, value in others.items() if value is not None and value is not False]:
             raise InputError(f"{unknown[0]} is not an option of Voxtral, which takes {OPTIONS}")
-        ears, tekken, rate = self.ears, self.tokenizer, check_rate(sample_rate)
+        w, tekken, rate = self.multimodal, self.tokenizer, check_rate(sample_rate)
         code = None if language in (None, "auto") else language_code(language)
         heat, first_seed = number("temperature", temperature or 0, 0), whole("seed", seed or 0, 0)
         most = None if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
         batch = None if batch_size is None else whole("batch_size", batch_size, 1)
         spare = self.context - len(transcription_prompt(tekken, 0, code))
-        if not (fits := 30 * (spare // (ears.chunk_rows + USUAL_TOKENS))):
+        if not (fits := 30 * (spare // (w.chunk_rows + USUAL_TOKENS))):
             raise InputError(f"the model's context of {self.context} cannot hold 30 s of audio and its text")
         seconds = (
             min(PIECE, fits) if piece_seconds is None else number("piece_seconds", piece_seconds, 1, fits)
@@ -242,25 +281,21 @@ class Voxtral(Transcriber, AudioEmbedder):
         rules = self.rules(None, None, [tekken.control("</s>")])
 
         def limit(samples: int) -> int:
-            return min(
-                most or MOST_TOKENS * -(-samples // mel.WINDOW_SAMPLES), spare - rows_for(ears, samples)
-            )
+            return min(most or MOST_TOKENS * -(-samples // mel.WINDOW_SAMPLES), spare - rows_for(w, samples))
 
         def room(samples: int) -> int:
-            length = self.context - spare + rows_for(ears, samples) + limit(samples)
-            return batch or self.places(MOST_PLACES, length)
+            length = self.context - spare + rows_for(w, samples) + limit(samples)
+            return batch or self.max_batch_size(MAX_BATCH_SIZE, length)
 
         def decode(pieces: Sequence[Piece]) -> list[Job]:
             requests = []
-            clips = [Clip(x := p.recording.read(p.start, p.stop), rows_for(ears, len(x))) for p in pieces]
-            for piece, clip, audio in zip(
-                pieces, clips, encode_prompts(self.ops, ears, [[c] for c in clips])
-            ):
+            clips = [Clip(x := p.recording.read(p.start, p.stop), rows_for(w, len(x))) for p in pieces]
+            for piece, clip, audio in zip(pieces, clips, encode_prompts(self.ops, w, [[c] for c in clips])):
                 prompt = transcription_prompt(tekken, clip.rows, code)
                 requests.append(
-                    Request(prompt, limit(len(clip.values)), audio, heat, first_seed + piece.start)
+                    Request(prompt, limit(len(clip.values)), audio, heat, first_seed + piece.start, rules)
                 )
-            return self.run(iter(requests), rules, len(requests))
+            return self.run(requests, len(requests))
 
         work = Pieces(decode, room, tekken.decode, round(seconds * mel.RATE), code, retry=most is None)
         return work.events(audios, rate, self.ops.on_gpu)

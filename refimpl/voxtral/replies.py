@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..engine.requests import Hypothesis
+from ..engine import Job
 from .tekken import Tekken
 
 
@@ -30,8 +30,7 @@ class Reply:
         return self.text
 
 
-def spoken(tekken: Tekken, tokens: list[int]) -> list[int]:
-    """The tokens before any function calls."""
+def before_tool_calls(tekken: Tekken, tokens: list[int]) -> list[int]:
     marker = tekken.control("[TOOL_CALLS]")
     return tokens[: tokens.index(marker)] if marker in tokens else tokens
 
@@ -54,21 +53,20 @@ def read_calls(text: str) -> list[dict[str, Any]]:
         return []
 
 
-def reply_from(tekken: Tekken, made: Hypothesis, prompt_tokens: int, cached_tokens: int = 0) -> Reply:
-    said = spoken(tekken, made.tokens)
-    calls = read_calls(tekken.decode(made.tokens[len(said) :]))
-    text = tekken.decode(said if calls else made.tokens)  # what cannot be read as calls is kept as text
-    return Reply(text, made.tokens, "stop" if made.stopped else "length", prompt_tokens, cached_tokens, calls)
+def reply_from(tekken: Tekken, job: Job) -> Reply:
+    best, prompt_tokens, cached_tokens = job.best, len(job.request.prompt), job.request.num_cached
+    said = before_tool_calls(tekken, best.tokens)
+    calls = read_calls(tekken.decode(best.tokens[len(said) :]))
+    text = tekken.decode(said if calls else best.tokens)  # what cannot be read as calls is kept as text
+    return Reply(text, best.tokens, "stop" if best.stopped else "length", prompt_tokens, cached_tokens, calls)
 
 
 class Stream(Iterator[str]):
     """A reply's text, piece by piece. The pieces join to `reply.text`."""
 
-    def __init__(
-        self, tekken: Tekken, steps: Generator[tuple[Hypothesis, int], None, None], prompt_tokens: int
-    ):
+    def __init__(self, tekken: Tekken, steps: Iterator[Job]):
         self.done: list[Reply] = []
-        self.pieces = pieces(tekken, steps, prompt_tokens, self.done)
+        self.pieces = pieces(tekken, steps, self.done)
 
     def __next__(self) -> str:
         return next(self.pieces)
@@ -86,17 +84,15 @@ class Stream(Iterator[str]):
         return self.done[0]
 
 
-def pieces(
-    tekken: Tekken, steps: Iterator[tuple[Hypothesis, int]], prompt_tokens: int, done: list[Reply]
-) -> Generator[str, None, None]:
+def pieces(tekken: Tekken, steps: Iterator[Job], done: list[Reply]) -> Generator[str, None, None]:
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
     fed = shown = 0
-    for step in steps:
-        said = spoken(tekken, step[0].tokens)
+    for job in steps:
+        said = before_tool_calls(tekken, job.best.tokens[:])
         text = utf8.decode(tekken.to_bytes(said[fed:]))
-        fed, shown = len(said), shown + len(text)
+        fed, shown = max(fed, len(said)), shown + len(text)
         if text:
             yield text
-    done.append(reply_from(tekken, step[0], prompt_tokens, step[1]))
+    done.append(reply_from(tekken, job))
     if rest := done[0].text[shown:]:
         yield rest

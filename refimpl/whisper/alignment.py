@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..reference.arrays import Array, ArrayModule
 from ..reference.ops import softmax
-from ..reference.weights import Array, ArrayModule
 
 
 def median_of_seven(xp: ArrayModule, x: Array) -> Array:
@@ -13,7 +13,7 @@ def median_of_seven(xp: ArrayModule, x: Array) -> Array:
     length = x.shape[-1]
     if length <= 3:
         return x
-    x = xp.concatenate([x[..., 3:0:-1], x, x[..., ::-1][..., 1:4]], axis=-1)
+    x = xp.concat([x[..., 3:0:-1], x, x[..., ::-1][..., 1:4]], axis=-1)
     values = [x[..., i : i + length] for i in range(7)]
     for _ in range(4):  # each round takes out the largest that is left
         largest = values.pop()

@@ -10,7 +10,7 @@ from ..checkpoints.loader import Loader, Source, activation, size
 from ..errors import CheckpointError
 from ..reference.layers import MLP, Block, SelfAttention
 from ..reference.weights import Activation
-from ..reference.whisper import CrossAttention, Decoder, DecoderBlock, Encoder, Whisper
+from ..reference.whisper import CrossAttention, DecoderBlock, Encoder, TextDecoder, Whisper
 
 
 def self_attention(load: Loader, layer: str, width: int, heads: int) -> SelfAttention:
@@ -59,7 +59,7 @@ def encoder(load: Loader, name: str, config: Mapping[str, Any]) -> Encoder:
     )
 
 
-def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> Decoder:
+def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> TextDecoder:
     width, heads = size(config, "d_model"), size(config, "decoder_attention_heads")
     hidden, act = size(config, "decoder_ffn_dim"), activation(config, "activation_function")
     layers = [f"{name}.layers.{i}" for i in range(size(config, "decoder_layers"))]
@@ -67,7 +67,7 @@ def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> Decoder:
     # Its rows are mostly one shared vector, so int8 would spend its steps on that and blur what differs.
     tokens = load.linear(f"{name}.embed_tokens", vocabulary, width, exact=True)
     tied = config.get("tie_word_embeddings", True)
-    return Decoder(
+    return TextDecoder(
         tokens,
         load.positions(f"{name}.embed_positions", size(config, "max_target_positions", 448), width),
         tuple(
@@ -90,7 +90,7 @@ def read(ops: Ops, source: Source, config: Mapping[str, Any]) -> Whisper:
     return Whisper(encoder(load, "model.encoder", config), decoder(load, "model.decoder", config))
 
 
-def alignment_heads(folder: Path | None, decoder: Decoder) -> dict[int, list[int]]:
+def alignment_heads(folder: Path | None, decoder: TextDecoder) -> dict[int, list[int]]:
     """By layer, the cross-attention heads that follow the speech; failing a list, all in the upper half.
 
     A distilled model may have its teacher's list, which names layers that it lacks and means nothing.

@@ -10,11 +10,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ..audio.speech import Span
-from ..reference.weights import Array
+from ..engine import Work
+from ..reference.arrays import Array
 from ..transcript import Segment
 from ..transcription.attempts import Attempt
 from ..transcription.features import Window
-from .passes import Work
 from .take import Take
 
 PROOF = 2.5  # nats; inventions stay below 1.5, a lone word gains 3 to 10, and a sentence about 100
@@ -71,7 +71,7 @@ def supported(
     heard = (yield from take.reread(encoded, segments)).logprobs
 
     def against(other: Window) -> Work[np.ndarray]:
-        return heard - (yield from take.reread((yield other), segments)).logprobs
+        return heard - (yield from take.reread((yield take.encoding(other)), segments)).logprobs
 
     gains = yield from against(window._replace(backwards=True))
     if not convinced and best_run(gains) < PROOF:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..audio.speech import Span
-from ..reference.weights import Array
+from ..engine import Work
+from ..reference.arrays import Array
 from ..transcript import Segment, Word
 from ..transcription.attempts import Attempt, cut, without_loop
 from ..transcription.features import Window
 from .gate import frames_of, supported
-from .passes import Work
 from .take import Take
 from .words import find_invention
 

@@ -4,20 +4,16 @@ What shares a batch depends on the inputs and the batch size alone, never on tim
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..audio import SAMPLE_RATE, Recording, read_ahead
-from ..engine import Decoder, Job, Request
+from ..engine import Client, Scheduler, Task, Work
 from ..transcript import Event, Progress, Segment, Transcript
-from ..transcription.features import Window
-from .passes import Identify, Need, Reread, Work
 from .seek import follow
 from .take import Lane, Plan, Take, divide
-
-REREADS = 4  # in a batch: each holds a window's cross-attention keys and scores
 
 
 @dataclass(eq=False)
@@ -54,37 +50,35 @@ class Report:
             yield self.index, Transcript(text, self.segments, language, duration)
 
 
+def complete(client: Client, works: Iterable[Work[Any]]) -> None:
+    for task in [client.submit(work) for work in works]:
+        while not task.done:
+            client.step()
+        task.result()
+
+
 class Engine:
-    """One call's schedule. `places` is the most windows that are decoded at once."""
+    """One call's schedule. `batch_size` is the most windows that are decoded at once."""
 
-    def __init__(self, plan: Plan, places: int) -> None:
-        self.plan, self.places, self.ops = plan, places, plan.passes.ops
+    def __init__(self, plan: Plan, scheduler: Scheduler, batch_size: int) -> None:
+        self.plan, self.scheduler, self.batch_size = plan, scheduler, batch_size
         self.reports: list[Report] = []
-        self.waiting: dict[Work[Any], Need] = {}
-        self.decoding: dict[Job, Work[Any]] = {}
 
-    def run(
-        self, audios: Iterable[Any], lend: Callable[[int], AbstractContextManager[Decoder]]
-    ) -> Iterator[Event]:
-        """`lend` gives a decoder of so many places."""
+    def run(self, audios: Iterable[Any]) -> Iterator[Event]:
         with ExitStack() as stack:
             stack.callback(self.close)
-            rate, batch = self.plan.options.sample_rate, self.places * self.ops.on_gpu
+            rate, batch = self.plan.options.sample_rate, self.batch_size * self.scheduler.ops.on_gpu
             inputs = enumerate(stack.enter_context(closing(read_ahead(audios, rate, gpu_batch=batch))))
-            yield from self.open(inputs, self.places)
-            if not self.reports:
-                return
-            decoder = stack.enter_context(lend(min(self.unstarted, self.places)))
+            client, tasks = stack.enter_context(self.scheduler.client(self.batch_size)), list[Task[None]]()
+            yield from self.open(inputs, self.batch_size)
             while self.reports:
-                if decoder.room:
-                    self.refill(decoder.places - len(self.decoding) - len(self.waiting))
-                    self.serve(decoder)
-                for job in decoder.advance():
-                    self.resume(self.decoding.pop(job), job)
+                tasks += self.refill(client, self.batch_size - len(tasks))
+                client.step()
+                tasks = [task for task in tasks if not task.done or task.result()]
                 for report in self.reports:
                     yield from report.news()
                 self.reports = [report for report in self.reports if report.unfinished]
-                yield from self.open(inputs, decoder.room)
+                yield from self.open(inputs, self.batch_size - len(tasks))
 
     def close(self) -> None:
         for report in self.reports:
@@ -114,38 +108,11 @@ class Engine:
                 yield from report.news()
             self.reports = [report for report in self.reports if report.unfinished]
 
-    def refill(self, count: int) -> None:
+    def refill(self, client: Client, count: int) -> list[Task[None]]:
         """Start lanes, earliest first. Their recordings' languages are found before that."""
         starting: list[tuple[Take, Lane]] = []
         for report in self.reports:
             while report.unstarted and len(starting) < count:
                 starting.append((report.take, report.unstarted.popleft()))
-        self.complete(take.detect_language() for take in dict(starting) if take.language is None)
-        for take, lane in starting:
-            self.resume(follow(take, lane), None)
-
-    def complete(self, works: Iterable[Work[Any]]) -> None:
-        """Run work that decodes nothing to its end. Whatever else waits shares its batches."""
-        for work in works:
-            self.resume(work, None)
-        passes, size = self.plan.passes, self.ops.windows
-        kinds: dict[type, tuple[Callable[[Any], list[Any]], int]] = {
-            Window: (passes.encode, size),
-            Identify: (passes.identify, size),
-            Reread: (passes.reread, min(size, REREADS)),
-        }
-        while any(type(need) in kinds for need in self.waiting.values()):
-            for kind, (answer, most) in kinds.items():
-                while group := [work for work, need in self.waiting.items() if type(need) is kind][:most]:
-                    for work, result in zip(group, answer([self.waiting.pop(work) for work in group])):
-                        self.resume(work, result)
-
-    def serve(self, decoder: Decoder) -> None:
-        self.complete(())
-        requests = {work: need for work, need in self.waiting.items() if isinstance(need, Request)}
-        self.decoding |= zip(decoder.add(list(requests.values())), requests)
-        self.waiting.clear()
-
-    def resume(self, work: Work[Any], answer: Any) -> None:
-        with suppress(StopIteration):
-            self.waiting[work] = work.send(answer)
+        complete(client, [take.detect_language() for take in dict(starting) if take.language is None])
+        return [client.submit(follow(take, lane)) for take, lane in starting]

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..audio import Recording
+from ..audio import AudioInput, Recording
 from ..backend import Ops
 from ..checkpoints.files import generation_config
 from ..checkpoints.loader import Source
@@ -16,22 +16,23 @@ from ..checks import finite, token_ids
 from ..embedding.embedder import AudioEmbedder
 from ..engine import Network
 from ..errors import InputError
-from ..model import MOST_PLACES
+from ..frameworks import move_weights
+from ..model import MAX_BATCH_SIZE
 from ..reference import mel, whisper
-from ..reference.weights import Array
+from ..reference.arrays import Array
 from ..transcript import Event
 from ..transcription.languages import CODES
 from ..transcription.transcriber import Transcriber
 from . import checkpoint
 from .checks import whisper_options
 from .defaults import default_options
-from .longform import Engine
+from .longform import Engine, complete
 from .options import Options
 from .passes import Passes
 from .take import Plan, Take, divide
 from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer
 
-CPU_PLACES = 8  # ten minutes nearly fill this many, so longer audio takes little more memory
+CPU_BATCH_SIZE = 8  # ten minutes nearly fill this many, so longer audio takes little more memory
 
 
 class Whisper(Transcriber, AudioEmbedder):
@@ -42,9 +43,10 @@ class Whisper(Transcriber, AudioEmbedder):
 
     def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
         super().__init__(ops, config, folder)
-        self.weights = checkpoint.read(ops, source, config)
+        self.weights = move_weights(ops, checkpoint.read(ops.mutable, source, config))
         decoder = self.weights.decoder
-        self.net = Network(decoder, whisper.states, len(decoder.positions.weight), whisper.cross_kv)
+        context, frames = (side.positions.weight.shape[0] for side in (decoder, self.weights.encoder))
+        self.start_engine(Network(decoder, whisper.states, context, whisper.cross_kv, frames))
         controls = PUBLISHED.get(self.net.vocabulary)
         stop = controls.eot if controls else config.get("eos_token_id")
         self.stop_tokens = (stop,) if isinstance(stop, int) else tuple(stop or ())
@@ -65,7 +67,9 @@ class Whisper(Transcriber, AudioEmbedder):
 
     # The raw model.
 
-    def encode(self, audio: Any = None, *, features: Any = None, sample_rate: int = 16000) -> Any:
+    def encode(
+        self, audio: AudioInput | None = None, *, features: Array | None = None, sample_rate: int = 16000
+    ) -> Array:
         """The encoder's output for up to 30 s, [1500, D]. `logits` and `generate` take it as `audio`.
 
         `features` is a ready log-mel, [bins, 3000]. Leading axes of a batch are kept.
@@ -83,17 +87,17 @@ class Whisper(Transcriber, AudioEmbedder):
             raise InputError(f"features must have the shape {list(shape)}, not {list(mels.shape)}")
         rows, results = mels.reshape(-1, *shape).swapaxes(1, 2), []
         with ops.active():
-            for start in range(0, len(rows), ops.windows):
-                batch = ops.asarray(np.ascontiguousarray(rows[start : start + ops.windows], ops.wide))
+            for start in range(0, len(rows), ops.encoder_batch_size):
+                batch = ops.asarray(
+                    np.ascontiguousarray(rows[start : start + ops.encoder_batch_size], ops.wide)
+                )
                 results.append(ops.to_numpy(ops.widen(whisper.encode(ops, encoder, batch))))
         return np.concatenate(results).reshape(*mels.shape[:-2], *encoder.positions.weight.shape)
 
-    def encode_audio(
-        self, prompts: Sequence[np.ndarray[Any, Any]], audio: Sequence[Any], rate: int
-    ) -> list[Array]:
+    def encode_audio(self, prompts: Sequence[Array], audio: Sequence[Any], rate: int) -> list[Array]:
         """Each clip is padded with silence to 30 s, as transformers' processor does."""
         ops, encoder = self.ops, self.weights.encoder
-        shape = encoder.positions.weight.shape
+        shape = tuple(encoder.positions.weight.shape)
         encoded: dict[int, Array] = {}
         clips: dict[int, Array] = {}
         for key, item in {id(item): item for item in audio}.items():  # one for all prompts is encoded once
@@ -104,13 +108,14 @@ class Whisper(Transcriber, AudioEmbedder):
                 clips[key] = self.clip(item, rate)
         keys = list(clips)
         with ops.active():
-            for start in range(0, len(keys), ops.windows):
-                group = keys[start : start + ops.windows]
-                samples = ops.xp.zeros((len(group), encoder.mel_frames * mel.HOP), ops.wide)
+            for start in range(0, len(keys), ops.encoder_batch_size):
+                group = keys[start : start + ops.encoder_batch_size]
+                samples = ops.mutable.xp.zeros((len(group), encoder.mel_frames * mel.HOP), ops.wide)
                 for row, key in zip(samples, group):
-                    row[: len(clips[key])] = ops.asarray(clips[key])
-                features = ops.narrow(mel.log_mel(ops, samples, encoder.mel_bins))
-                encoded |= zip(group, ops.repeat(whisper.encode, encoder, features))
+                    row[: len(clips[key])] = ops.mutable.asarray(clips[key])
+                features = ops.narrow(mel.log_mel(ops, ops.asarray(samples), encoder.mel_bins))
+                states = ops.graphed(whisper.encode, encoder, features)
+                encoded |= {key: states[row, ...] for row, key in enumerate(group)}
         return [encoded[id(item)] for item in audio]
 
     def clip(self, audio: Any, rate: int) -> Array:
@@ -130,9 +135,9 @@ class Whisper(Transcriber, AudioEmbedder):
     def events(self, audios: Iterable[Any], **options: Any) -> Iterator[Event]:
         plan = self.plan(whisper_options(**options))
         width, batch_size = plan.options.width, plan.options.batch_size
-        most = batch_size or (MOST_PLACES if self.ops.on_gpu else CPU_PLACES)
-        places = self.places(most, self.net.context, width, batch_size)
-        return Engine(plan, places).run(audios, partial(self.decoder, plan.rules, width=width))
+        most = batch_size or (MAX_BATCH_SIZE if self.ops.on_gpu else CPU_BATCH_SIZE)
+        size = self.max_batch_size(most, self.net.context, width, batch_size)
+        return Engine(plan, self.scheduler, size).run(audios)
 
     def detect_language(self, audio: Any, *, sample_rate: int = 16000) -> dict[str, float]:
         """Each language's probability, likeliest first, as `transcribe` finds it. Empty for mere silence."""
@@ -141,7 +146,8 @@ class Whisper(Transcriber, AudioEmbedder):
         plan = self.plan(whisper_options(sample_rate=sample_rate))
         with Recording(audio, sample_rate) as recording:
             divide(plan, [take := Take(plan, recording)])
-            Engine(plan, 1).complete([take.detect_language()] if take.lanes else [])
+            with self.scheduler.client(1) as client:
+                complete(client, [take.detect_language()] if take.lanes else [])
         return dict(sorted(take.odds.items(), key=lambda item: -item[1]))
 
     def plan(self, options: Options) -> Plan:

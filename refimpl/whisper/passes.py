@@ -1,16 +1,16 @@
 """What a recording may need of the model besides decoding. Each pass takes a batch of needs."""
 
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backend import Ops
-from ..engine import Request
 from ..reference import whisper
+from ..reference.arrays import Array
 from ..reference.layers import final, positions
 from ..reference.ops import log_softmax, softmax
-from ..reference.weights import Array
 from ..transcription.features import Window, features
 from .alignment import dtw, token_weights
 from .tokenizer import Controls
@@ -36,14 +36,8 @@ class Reading(NamedTuple):
     starts: np.ndarray[Any, Any]  # of each text token, and of the end; in seconds, within the window
 
 
-# Work is a coroutine: it yields a need and is sent the answer. So the logic for one window reads from
-# top to bottom, while the engine answers many windows' needs in one batch.
-T = TypeVar("T")
-Need: TypeAlias = Window | Identify | Reread | Request
-Work: TypeAlias = Generator[Need, Any, T]
-
-
-class Passes(NamedTuple):
+@dataclass(frozen=True)
+class Passes:
     ops: Ops
     weights: whisper.Whisper
     controls: Controls
@@ -52,7 +46,7 @@ class Passes(NamedTuple):
     def encode(self, windows: Sequence[Window]) -> list[Array]:
         ops, encoder = self.ops, self.weights.encoder
         with ops.active():
-            encoded = ops.repeat(
+            encoded = ops.graphed(
                 whisper.encode, encoder, ops.narrow(features(ops, windows, encoder.mel_bins))
             )
             return [row.copy() for row in encoded]  # or one slow window would keep the whole batch alive

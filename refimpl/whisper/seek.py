@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ..audio.speech import Span
+from ..engine import Work
 from ..transcript import Segment
 from ..transcription.attempts import cut
 from .guarded import settle_guarded
-from .passes import Work
 from .take import Lane, Take
 from .words import find_invention
 

@@ -32,7 +32,10 @@ def surveys(ops: Ops, inputs: Sequence[tuple[Recording, Sequence[Span]]]) -> lis
             first, last = max(start - CONTEXT, 2), min(stop + CONTEXT, len(recording) // HOP - 1)
             if first >= last:
                 continue
-            if sum(len(block.order) for block in batch) + stop - start > WINDOW_FRAMES * ops.windows:
+            if (
+                sum(len(block.order) for block in batch) + stop - start
+                > WINDOW_FRAMES * ops.encoder_batch_size
+            ):
                 fill(ops, batch)
                 batch = []
             order = np.pad(

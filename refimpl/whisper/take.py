@@ -2,21 +2,22 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from ..audio import Recording
 from ..audio.speech import Span, Survey
-from ..engine import Job, Request
+from ..engine import Batched, Job, Request, Work
+from ..reference.arrays import Array
 from ..reference.mel import HOP, WINDOW_FRAMES
 from ..reference.sampling import Rules, Timestamps
-from ..reference.weights import Array
 from ..transcript import Segment
 from ..transcription.attempts import Attempt, compression_ratio
 from ..transcription.features import Window, peak_of
 from ..transcription.languages import CODES
 from .options import Options
-from .passes import Identify, Passes, Reading, Reread, Work
+from .passes import Identify, Passes, Reading, Reread
 from .surveying import surveys
 from .tokenizer import TIMES, Tokenizer
 from .words import add_words, split
@@ -44,7 +45,7 @@ class Plan:
             warnings.warn(f"{name} has {len(ids)} tokens; only the {part} {room} fit", stacklevel=2)
         return ids[:room] if listed else ids[-room:]
 
-    @property
+    @cached_property
     def rules(self) -> Rules:
         ids, listed = self.controls, self.options.suppress_tokens
         banned = {i for i in listed if i >= 0}.union(self.tokenizer.symbols if -1 in listed else ())
@@ -52,7 +53,12 @@ class Plan:
             banned |= {ids.sot, *range(ids.translate, ids.no_timestamps)}
         banned |= set(range(ids.timestamp_begin + TIMES, len(self.passes.weights.decoder.head.weight)))
         first = (self.tokenizer.space, ids.eot)
-        return Rules((ids.eot,), tuple(sorted(banned)), first, Timestamps(ids.eot, ids.timestamp_begin))
+        return Rules(
+            (ids.eot,),
+            tuple(sorted(banned)),
+            first,
+            Timestamps(ids.eot, ids.timestamp_begin, timestamp_end=ids.timestamp_end),
+        )
 
     def preamble(self, history: Sequence[int]) -> list[int]:
         """Hotwords and a carried prompt stay. History gets the room that is left."""
@@ -110,14 +116,21 @@ class Take:
             self.recording, start, min(stop - start, WINDOW_FRAMES), self.options.padding, self.peak
         )
 
+    def encoding(self, window: Window) -> Batched:
+        return Batched(self.plan.passes.encode, window, self.plan.passes.ops.encoder_batch_size)
+
     def hear(self, window: Window) -> Work[Array]:
-        return self.encoded.pop(window) if window in self.encoded else (yield window)
+        return self.encoded.pop(window) if window in self.encoded else (yield self.encoding(window))
 
     def detect_language(self) -> Work[None]:
         votes = np.zeros(len(self.plan.controls.languages))
         for count, window in enumerate(self.witnesses(), 1):
-            self.encoded[window] = yield window
-            p = yield Identify(self.encoded[window])
+            self.encoded[window] = yield self.encoding(window)
+            p = yield Batched(
+                self.plan.passes.identify,
+                Identify(self.encoded[window]),
+                self.plan.passes.ops.encoder_batch_size,
+            )
             votes += p * p.max()  # a window of noise is unsure, and counts for little
             second, first = np.sort(votes)[-2:]
             if count >= 3 and first - second > 1:
@@ -158,18 +171,21 @@ class Take:
             samples=(options.best_of or 1) if temperature else 1,
             patience=options.patience or 1.0,
             length_penalty=options.length_penalty,
-            probe=(len(before), plan.controls.no_speech),
+            rules=plan.rules,
+            probe=len(before),
+            probe_tokens=range(plan.controls.no_speech, plan.controls.no_speech + 1),
         )
         best = job.best
         ratio = compression_ratio(plan.tokenizer.decode(best.tokens))
         average = best.score / (len(best.tokens) + 1)
-        return Attempt(best.tokens, best.stopped, temperature, average, ratio, job.probed or 0.0)
+        return Attempt(best.tokens, best.stopped, temperature, average, ratio, float(job.probed[0]))
 
     def text_of(self, segment: Segment) -> list[int]:
         return [token for token in segment.tokens if token < self.plan.controls.eot]
 
     def reread(self, encoded: Array, segments: Sequence[Segment], frames: int = 0) -> Work[Reading]:
-        return (yield Reread(encoded, self.opening, [t for s in segments for t in self.text_of(s)], frames))
+        need = Reread(encoded, self.opening, [t for s in segments for t in self.text_of(s)], frames)
+        return (yield Batched(self.plan.passes.reread, need, min(self.plan.passes.ops.encoder_batch_size, 4)))
 
     def add_words(
         self, window: Window, encoded: Array, segments: Sequence[Segment], spoken: float

@@ -44,7 +44,7 @@ def test_the_cache_takes_any_number_of_new_tokens(model, chunk):
     from refimpl.engine.network import layer_views
     from refimpl.reference.layers import final, positions
 
-    ops, caches = model.ops, layer_views(model.net.new_cache(model.ops, 1, 42))
+    ops, caches = model.ops, layer_views(model.ops, model.net.new_cache(model.ops, 1, 42))
     parts = [
         final(
             auristream.states(

@@ -10,9 +10,8 @@ import pytest
 from emulator import Emulator
 
 from refimpl import BackendError
-from refimpl.checkpoints.synthetic import PUBLISHED
 from refimpl.cli import COMMANDS, main
-from refimpl.families import load_random
+from refimpl.families import load_random, published_sizes
 from refimpl.registry import backend_names, open_backend
 from refimpl_backends import cuda
 
@@ -54,7 +53,7 @@ def test_bench_lists_every_published_size(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--help"])
     text = "".join(capsys.readouterr().out.split())
-    assert all(size in text for size in PUBLISHED)
+    assert all(size in text for size in published_sizes())
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

@@ -6,9 +6,8 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import BackendError, InputError
-from refimpl.engine import Decoder, Request
+from refimpl.engine import Request
 from refimpl.reference.ops import log_softmax
-from refimpl.reference.sampling import Rules
 
 IDS = [1, 50, 60]
 
@@ -50,17 +49,12 @@ def test_the_cache_grows_without_losing_anything(gpt):
 def test_a_wide_enough_beam_finds_the_best_pair(gpt):
     first = log_softmax(np, gpt.logits([1, 2])[-1])
     pairs = np.stack([first[t] + log_softmax(np, gpt.logits([1, 2, t])[-1]) for t in range(len(first))])
-    decoder = Decoder(gpt.ops, gpt.net, Rules(), width=len(first))
-    (job,) = decoder.add([Request([1, 2], 2, beams=len(first))])
-    decoder.advance()
+    (job,) = gpt.run([Request([1, 2], 2, beams=len(first))], 1)
     assert tuple(job.best.tokens) == np.unravel_index(pairs.argmax(), pairs.shape)
 
 
 def test_every_beam_keeps_its_own_history(gpt):
-    decoder = Decoder(gpt.ops, gpt.net, Rules(), places=2, width=4)
-    jobs = decoder.add([Request([1, 2], 9, beams=4), Request([5, 6, 7], 6, beams=3)])
-    while decoder.jobs:
-        decoder.advance()
+    jobs = gpt.run([Request([1, 2], 9, beams=4), Request([5, 6, 7], 6, beams=3)], 2)
     for job in jobs:
         assert len({tuple(beam.tokens) for beam in job.ended}) == job.request.beams
         for beam in job.ended:
@@ -108,17 +102,14 @@ def test_logits_that_are_not_finite_are_an_error_not_a_token(folder, encoded, be
     spoilt = refimpl.load(folder, backend)
     request = Request(IDS, 3, *spoilt.encode_audio([IDS], [encoded], 16000), beams=beams)
     with pytest.raises(BackendError, match="not finite"):
-        Decoder(spoilt.ops, spoilt.net, Rules(), width=2).add([request])
+        spoilt.run([request], 1)
 
 
 @pytest.mark.parametrize("kind", [{"samples": 3, "temperature": 1.0}, {"beams": 3}], ids=["samples", "beams"])
 def test_every_row_of_a_job_hears_the_prompt_that_one_of_them_read(model, encoded, kind):
     prompts = [[1, 50, 60, 70], [1, 9, 8, 7]]
     requests = (Request(prompt, 5, encoded, seed=i, **kind) for i, prompt in enumerate(prompts))
-    with model.decoder(Rules(), 2, 3) as decoder:
-        jobs = decoder.add(list(requests))
-        while decoder.jobs:
-            decoder.advance()
+    jobs = model.run(requests, 2)
     for prompt, job in zip(prompts, jobs):
         assert len({tuple(row.tokens) for row in job.ended}) == 3
         for row in job.ended:

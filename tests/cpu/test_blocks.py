@@ -8,7 +8,7 @@ import pytest
 from scipy.special import ndtr
 
 from refimpl.backend import Ops
-from refimpl.engine.state import FIELDS, unpack
+from refimpl.engine.rows import FIELDS, unpack
 from refimpl.reference.ops import quantize
 from refimpl.reference.sampling import Rules
 from refimpl.reference.weights import KV, LayerNorm, Linear, RMSNorm

@@ -57,7 +57,7 @@ def test_prefill_at_the_edges_of_a_tile(queries):
         Rules(top_k=1300),
         Rules(top_p=0.0),
         Rules(top_p=0.2),
-        Rules(banned=tuple(range(1297)), top_k=9),
+        Rules(suppress=tuple(range(1297)), top_k=9),
     ],
 )
 def test_filters_at_their_limits(rules):
@@ -91,7 +91,7 @@ def test_uncovered_shapes_use_the_reference(case):
 def test_a_step_with_a_reference_op_runs_without_a_graph():
     def case(ops, draw):
         x, w = draw.normal(2, 20), draw.matrix(5, 20)
-        step = ops.replay(lambda: ops.linear(x, w))
+        step = ops.capture_graph(lambda: ops.linear(x, w))
         x[...] = draw.normal(2, 20)
         return [step()]
 

@@ -52,9 +52,9 @@ def test_cached_steps_match_the_reference_pass(tiny, family, dtype, encoded):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replay_equals_eager_on_a_second_request_too(tiny, family, encoded):
     recorded, eager = tiny(family), tiny(family)
-    eager.ops.replay = lambda step: step
+    eager.ops.capture_graph = lambda step: step
     graphs = []
-    recorded.ops.device.record = lambda step, record=recorded.ops.device.record: (
+    recorded.ops.device.capture_graph = lambda step, record=recorded.ops.device.capture_graph: (
         graphs.append(record(step)) or graphs[-1]
     )
     for seed, prompts in enumerate([[IDS[:3], IDS[:7], IDS[:3]], [IDS[5:11], IDS[2:4], IDS[9:12]]]):
@@ -92,15 +92,13 @@ def test_beams_and_samples_share_a_batch(tiny, encoded):
     def search(model):
         with model.ops.active():
             audio = model.ops.narrow(model.ops.asarray(encoded))
+        rules = Rules((300,), timestamps=Timestamps(300, 310))
         requests = [
-            Request(IDS[:3], 6, audio, beams=3, probe=(0, 7)),
-            Request(IDS[:4], 6, audio, 0.5, samples=2),
+            Request(IDS[:3], 6, audio, rules=rules, beams=3, probe=0, probe_tokens=range(7, 9)),
+            Request(IDS[:4], 6, audio, 0.5, rules=rules, samples=2),
+            Request(IDS[:2], 6, audio, 0.5, rules=Rules(top_k=2)),
         ]
-        with model.decoder(Rules((300,), timestamps=Timestamps(300, 310)), 2, 3) as decoder:
-            jobs = decoder.add(requests)
-            while decoder.jobs:
-                decoder.advance()
-        return jobs
+        return model.run(requests, 3)
 
     got, expected = search(tiny("whisper")), search(tiny("whisper", "numpy"))
     assert [job.best.tokens for job in got] == [job.best.tokens for job in expected]

@@ -62,7 +62,7 @@ class GuardedNumpy:
 
     def __getattr__(self, name):
         function = getattr(np, name)
-        if not self.device.recording or isinstance(function, type):
+        if not self.device.capturing or isinstance(function, type):
             return function
 
         def recorded(*args, **options):
@@ -85,19 +85,19 @@ class GuardedNumpy:
 
 
 class Emulator:
-    label, arch, recording = "host emulator", 90, False
+    label, arch, capturing = "host emulator", 90, False
 
     def __init__(self, processors=8):
         self.xp, self.processors = GuardedNumpy(self), processors
         self.tape, self.held = [], []
 
     def pointer(self, x):
-        if self.recording:
+        if self.capturing:
             self.held.append(x)
         return x.ctypes.data
 
     def submit(self, work):
-        self.tape.append(work) if self.recording else work()
+        self.tape.append(work) if self.capturing else work()
 
     def compile(self, name, defines):
         run_grid = fibers().run_grid
@@ -121,12 +121,12 @@ class Emulator:
         assert all(part is None or part.flags.c_contiguous for part in (x, weight, bias, residual, y))
         self.submit(run)
 
-    def record(self, step):
-        self.tape, self.held, self.recording = (tape := []), (held := []), True
+    def capture_graph(self, step):
+        self.tape, self.held, self.capturing = (tape := []), (held := []), True
         try:
             result = step()
         finally:
-            self.recording = False
+            self.capturing = False
 
         def replay(held=held):
             for work in tape:
@@ -136,7 +136,7 @@ class Emulator:
         return replay
 
     def download(self, x, out=None):
-        assert not self.recording
+        assert not self.capturing
         if out is None:
             return np.array(x)
         assert (out.shape, out.dtype) == (x.shape, x.dtype) and out.flags.c_contiguous  # as CuPy insists

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from refimpl.engine.state import FIELDS, unpack
+from refimpl.engine.rows import FIELDS, unpack
 from refimpl.reference import sampling
 from refimpl.reference.sampling import Masks, Rules, Timestamps
 from refimpl.registry import open_backend
@@ -36,8 +36,8 @@ def batch(request, golden):
             logits[i, start:stop] = value
         for start, stop in vectors["masks"][case["allowed"]]:
             allowed[i, start:stop] = True
-        rows.num_generated[i], rows.limit[i] = len(case["history"]), 9
-        rows.new[i, : rows.num_generated[i]] = case["history"]
+        rows.num_generated[i], rows.max_new_tokens[i] = len(case["history"]), 9
+        rows.output_ids[i, : rows.num_generated[i]] = case["history"]
     controls = PUBLISHED[words["size"]]
     assert (controls.eot, controls.timestamp_begin) == (words["eot"], words["timestamp_zero"])
     at = Timestamps(controls.eot, controls.timestamp_begin) if request.param[1] else None
@@ -46,7 +46,7 @@ def batch(request, golden):
 
 
 @pytest.mark.parametrize(
-    "constrain", [lambda *args: sampling.constrain(np, *args), choice.constrain], ids=["numpy", "cpu"]
+    "constrain", [lambda *args: sampling.apply_rules(np, *args), choice.apply_rules], ids=["numpy", "cpu"]
 )
 def test_the_same_tokens_are_allowed(batch, constrain):
     cases, allowed, logits, state, rules = batch
@@ -59,10 +59,10 @@ def test_the_same_token_is_chosen_with_the_same_score(batch, backend):
     cases, _, logits, state, rules = batch
     (state,) = Plain(open_backend(backend, "float32")).next_token(logits, state, rules, 0)
     rows = unpack(state)
-    assert rows.new[np.arange(len(cases)), rows.num_generated - 1].tolist() == [
+    assert rows.output_ids[np.arange(len(cases)), rows.num_generated - 1].tolist() == [
         case["token"] for case in cases
     ]
-    assert rows.score.tolist() == pytest.approx([case["logprob"] for case in cases], abs=1e-5)
+    assert rows.sum_logprob.tolist() == pytest.approx([case["logprob"] for case in cases], abs=1e-5)
 
 
 def test_tokens_are_cut_into_the_same_segments(golden):

@@ -8,9 +8,9 @@ from transcription.signals import clip, silence, words
 
 import refimpl
 from refimpl import CheckpointError, InputError
-from refimpl.checkpoints import synthetic
 from refimpl.families import load_random
 from refimpl.reference import mel
+from refimpl.whisper import bench as whisper_bench
 from refimpl.whisper.checkpoint import alignment_heads
 from refimpl.whisper.checks import whisper_options
 from refimpl.whisper.tokenizer import Tokenizer
@@ -118,7 +118,7 @@ def test_english_only_models():
 
 
 def test_turbo_is_not_left_to_translate_unremarked(monkeypatch):
-    monkeypatch.setitem(synthetic.PUBLISHED, "narrow turbo", (synthetic.whisper(64, 1, 4, v3=True), 4e6))
+    monkeypatch.setitem(whisper_bench.SIZES, "narrow turbo", (whisper_bench.config(64, 1, 4, v3=True), 4e6))
     with pytest.warns(UserWarning, match="not trained to translate"):
         load_random("narrow turbo", "cpu").transcribe(silence(0), task="translate")
 

@@ -22,7 +22,7 @@ def test_recordings_that_share_a_pass_are_measured_as_they_are_alone(monkeypatch
     inputs.append((Recording(clip("letter")), [(10, 90), (200, 300)]))
     ops, passes, measure = Ops(), [], surveying.measure
     alone = [surveys(ops, [item])[0] for item in inputs]
-    ops.windows = 8
+    ops.encoder_batch_size = 8
     monkeypatch.setattr(surveying, "measure", lambda *given: passes.append(1) or measure(*given))
     for together, expected in zip(surveys(ops, inputs), alone, strict=True):
         assert np.allclose(together, expected, atol=1e-4)

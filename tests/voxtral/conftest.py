@@ -55,14 +55,14 @@ def script(monkeypatch):
     """Makes a model say `tokens`, or `tokens(prompt length)`: random weights seldom stop or spell."""
 
     def install(model, tokens):
-        def pick(logits, rows, rules):
+        def sample(logits, rows, rules):
             said = [
                 tokens(int(pos - made + 1)) if callable(tokens) else tokens
                 for pos, made in zip(rows.pos, rows.num_generated)
             ]
             return np.array([row[min(made, len(row) - 1)] for row, made in zip(said, rows.num_generated)])
 
-        monkeypatch.setattr(model.ops, "pick", pick)
+        monkeypatch.setattr(model.ops, "sample", sample)
 
     return install
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import refimpl
 from refimpl.cli import main
-from refimpl.engine import Decoder
+from refimpl.engine.batch import Batch
 
 
 def user(*content):
@@ -30,11 +30,12 @@ def assert_cache_is_fresh(model, messages, count, **options):
     """Keys and values show a fault that a random model's tokens may not."""
     other = refimpl.load(model.folder, model.backend, "float32")
     other.chat(messages, count, **options)
-    ours, theirs = (one.prefixes.latest for one in (model, other))
-    caches = [
-        model.ops.to_numpy(held.decoder.caches.own[:, :, :, : len(ours.marks)]) for held in (ours, theirs)
-    ]
-    np.testing.assert_allclose(*caches, atol=1e-4)
+    ours, theirs = (model.ops.to_numpy(cache_of(one)) for one in (model, other))
+    np.testing.assert_allclose(ours, theirs[:, :, : ours.shape[2]], atol=1e-4)
+
+
+def cache_of(model):
+    return model.scheduler.batches.cache_of(model.prefixes.latest[1])
 
 
 def test_later_turns_encode_only_new_audio(folder, inputs, encoded, backend):
@@ -82,7 +83,7 @@ ACTIONS = st.tuples(st.sampled_from(["whole", "drop", "hold"]), st.integers(0, 3
 @given(st.lists(ACTIONS, min_size=2, max_size=6))
 def test_any_order_of_turns_edits_and_abandoned_streams(folder, actions):
     model, messages, held = refimpl.load(folder, "cpu"), [], []
-    model.ops.poll = 3  # as on a GPU, several steps pass between looks
+    model.ops.steps_per_sync = 3  # as on a GPU, several steps pass between looks
     for i, (action, keep, top_k) in enumerate(actions):
         messages = [*messages[: 2 * keep], user(f"Question {i}")]
         options = {"temperature": 0.8, "top_k": top_k, "seed": i}
@@ -122,7 +123,7 @@ def test_a_stream_comes_early_and_splits_no_character(model, script):
     script(model, [*(100 + byte for byte in text.encode()), 2])
     stream = model.chat("A", stream=True)
     assert next(stream) == "a"
-    assert len(model.prefixes.latest.marks) == 4  # nothing but the prompt has been read
+    assert cache_of(model).shape[2] == 4  # nothing but the prompt has been read
     assert list(stream) == list(text[1:])
     assert (stream.reply.text, stream.reply.finish_reason) == (text, "stop")
     assert list(model.chat("A", 2, stream=True)) == ["a", "\ufffd"]
@@ -204,14 +205,14 @@ def test_the_command_refuses_before_it_loads(command, tmp_path, monkeypatch):
 def test_ctrl_c_in_a_terminal_stops_the_reply_and_keeps_the_audio(
     command, inputs, tmp_path, monkeypatch, encoded
 ):
-    advance, steps = Decoder.advance, itertools.count()
+    advance, steps = Batch.step, itertools.count()
 
     def interrupted(decoder):
         if next(steps) == 2:
             raise KeyboardInterrupt
         return advance(decoder)
 
-    monkeypatch.setattr(Decoder, "advance", interrupted)
+    monkeypatch.setattr(Batch, "step", interrupted)
     soundfile.write(path := tmp_path / "a.wav", inputs.sound(1, 0), 16000)
     status, _, err = command(path, "--max-new-tokens", 5, stdin=Terminal("A\nB\n"))
     assert (status, err.count("was cut"), len(encoded)) == (0, 1, 1)

@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import refimpl
-from refimpl.reference import ops as reference
 from refimpl.reference import voxtral, whisper
+from refimpl.reference.ops import softmax
 from refimpl.voxtral.clips import mel_chunks
 
 
@@ -18,14 +18,14 @@ def test_the_convolutions_use_the_exact_gelu(folder, inputs, expected, monkeypat
     def error(gelu):
         states = whisper.encoder_states(model.ops, model.weights.encoder, features)
         with monkeypatch.context() as patch:
-            patch.setitem(reference.ACTIVATIONS, "gelu", gelu)
+            patch.setattr(model.ops, "gelu", gelu)
             next(states)
         return np.abs(next(states)[0, 0] - expected[name][0]).max()
 
-    def tanh(xp, x):
-        return 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+    def tanh(x):
+        return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
-    assert error(reference.gelu) < 2e-5 < error(tanh)
+    assert error(model.ops.gelu) < 2e-5 < error(tanh)
 
 
 def test_only_the_end_token_stops_and_only_new_tokens_are_returned(model, script):
@@ -41,7 +41,7 @@ def draws(model, count, **options):
 
 
 def test_top_p_keeps_the_token_that_crosses_it(model):
-    p = reference.softmax(np, model.logits([1, 200])[-1])
+    p = softmax(np, model.logits([1, 200])[-1])
     first, second = np.argsort(-p)[:2]
     assert set(draws(model, 32, top_p=float(p[first]) / 2)) == {first}
     assert set(draws(model, 32, top_p=float(p[first] + p[second] / 2))) == {first, second}
@@ -75,7 +75,7 @@ def test_chunks_are_encoded_apart_and_must_be_whole(model, inputs):
     audio = inputs.sound(40, 0)
     features = mel_chunks(model.ops, audio, 128).swapaxes(1, 2)
     apart = np.vstack([model.encode(features=chunk) for chunk in features])
-    model.ops.windows = 2
+    model.ops.encoder_batch_size = 2
     np.testing.assert_allclose(model.encode(audio), apart, atol=1e-4)
     with pytest.raises(refimpl.InputError, match="3000"):
         model.encode(features=features[:, :, :2000])

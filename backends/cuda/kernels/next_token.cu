@@ -1,12 +1,12 @@
-// All of refimpl/sampling.py for one row: the logit rules, the filters, the draw, and the row's new state.
-// The rules leave two ranges of ids, one of text and one of times, so no masked copy of the logits is made.
+// All of refimpl/reference/sampling.py for one row: the logit rules, the filters, the draw, and the row's new state.
+// The rules leave two ranges of ids, one of text and one of times, so no masked copy of the logits is count.
 
 struct Args {
   const float *logits, *temperature;
-  const bool *stop, *banned, *banned_first;
-  int *last, *pos, *num_generated, *limit, *done, *seed, *tokens, *candidate_ids;
-  float *score, *candidate_logprobs;
-  int vocabulary, per_row, per_token, eot, timestamp_begin, max_initial, top_k, beam_candidates;
+  const bool *stop, *suppress, *begin_suppress;
+  int *last, *pos, *num_generated, *max_new_tokens, *done, *seed, *tokens, *candidate_ids;
+  float *sum_logprob, *candidate_logprobs;
+  int vocabulary, per_row, per_token, eot, timestamp_begin, max_initial, timestamp_end, top_k, num_candidates;
   float top_p;
 };
 
@@ -36,7 +36,7 @@ DEVICE Choice best_in_block(Choice mine) {
   return {value, int(-max_block(mine.value == value ? -mine.id : -INF))};
 }
 
-DEVICE u32 mix(u32 x) {
+DEVICE u32 hash32(u32 x) {
   x = (x ^ x >> 16) * 0x7FEB352Du;
   x = (x ^ x >> 15) * 0x846CA68Bu;
   return x ^ x >> 16;
@@ -46,29 +46,32 @@ DEVICE u32 mix(u32 x) {
 DEVICE float from_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 0x80000000u : ~rank); }
 
 struct Range {
-  int from, to;
+  int from, to, skip_from, skip_to;  // text skips the timestamps, where added tokens follow them
 };
 
 KERNEL(THREADS, 1) {
   const int b = blockIdx.x, tid = threadIdx.x;
   start_next_kernel();
-  for (int i = 64 * tid; i < a.vocabulary; i += 64 * THREADS) prefetch(a.banned + i), prefetch(a.stop + i);
+  for (int i = 64 * tid; i < a.vocabulary; i += 64 * THREADS) prefetch(a.suppress + i), prefetch(a.stop + i);
   await_inputs();
   const float* logits = a.logits + i64(b) * a.vocabulary;
   int* tokens = a.tokens + i64(b) * a.per_row;
-  const int made = a.num_generated[b], limit = a.limit[b], done = a.done[b];
+  const int count = a.num_generated[b], limit = a.max_new_tokens[b], done = a.done[b];
   const float temperature = a.temperature[b];
 
   Range text = {0, a.vocabulary}, times = {0, 0};
   if (TIMESTAMPS) {
     int latest = 0;
-    for (int i = tid; i < made; i += THREADS) latest = max(latest, tokens[i * a.per_token]);
-    const bool after_time = made >= 1 && tokens[(made - 1) * a.per_token] >= a.timestamp_begin;
-    const bool after_text = made >= 2 && tokens[(made - 2) * a.per_token] < a.timestamp_begin;
+    const int end = min(a.timestamp_end, a.vocabulary);
+    auto timed = [&](int i) { return tokens[i * a.per_token] >= a.timestamp_begin && tokens[i * a.per_token] < end; };
+    for (int i = tid; i < count; i += THREADS) latest = timed(i) ? max(latest, tokens[i * a.per_token]) : latest;
+    const bool after_time = count >= 1 && timed(count - 1);
+    const bool after_text = count >= 2 && !timed(count - 2);
     const bool closed = after_time && after_text, opened = after_time && !after_text;
-    text = {closed ? a.eot : 0, made ? a.timestamp_begin - 1 : 0};
+    text = {closed ? a.eot : 0, count ? a.timestamp_begin - 1 : 0};
+    if (count && !closed && end < a.vocabulary) text = {0, a.vocabulary, a.timestamp_begin - 1, end};
     times.from = max(a.timestamp_begin, int(max_block(latest)) + !closed);
-    times.to = opened ? 0 : made ? a.vocabulary : min(a.timestamp_begin + a.max_initial + 1, a.vocabulary);
+    times.to = opened ? 0 : count ? end : min(a.timestamp_begin + a.max_initial + 1, end);
   }
 
   // Shows `visit` this thread's share of a range, AHEAD logits at a time; banned ones are -inf.
@@ -78,7 +81,8 @@ KERNEL(THREADS, 1) {
       bool banned[AHEAD];
       UNROLL for (int j = 0; j < AHEAD; j++) {
         const int id = min(base + j * THREADS, range.to - 1);
-        x[j] = logits[id], banned[j] = a.banned[id] | (made == 0 && a.banned_first[id]);
+        x[j] = logits[id], banned[j] = a.suppress[id] | (count == 0 && a.begin_suppress[id]);
+        banned[j] |= id >= range.skip_from && id < range.skip_to;
       }
       UNROLL for (int j = 0; j < AHEAD; j++)
         if (banned[j] || base + j * THREADS >= range.to) x[j] = -INF;
@@ -131,12 +135,12 @@ KERNEL(THREADS, 1) {
     }
     // Top-p needs no sort: draw, and if too much mass lies before the winner, draw among what beats it.
     const Choice kth = floor;
-    const u32 stream = mix(mix(a.seed[b]) + made);
+    const u32 stream = hash32(hash32(a.seed[b]) + count);
     while (true) {
       Choice draw = {-INF, 0};
       each([&](Choice x) {
         if (!beats(x, floor) || cooled(x) < -20) return;  // the noise spans less than 20
-        const float uniform = (float(mix(stream ^ mix(x.id)) >> 9) + 0.5f) / 8388608;
+        const float uniform = (float(hash32(stream ^ hash32(x.id)) >> 9) + 0.5f) / 8388608;
         const Choice noisy = {cooled(x) - logf(-logf(uniform)), x.id};
         if (beats(noisy, draw)) draw = noisy;
       });
@@ -152,9 +156,9 @@ KERNEL(THREADS, 1) {
     }
   }
 
-  for (int n = 0; n < a.beam_candidates; n++) {
-    if (tid == 0) a.candidate_ids[b * a.beam_candidates + n] = best.id;
-    if (tid == 0) a.candidate_logprobs[b * a.beam_candidates + n] = best.value - log_total;
+  for (int n = 0; n < a.num_candidates; n++) {
+    if (tid == 0) a.candidate_ids[b * a.num_candidates + n] = best.id;
+    if (tid == 0) a.candidate_logprobs[b * a.num_candidates + n] = best.value - log_total;
     Choice next = {-INF, 0};
     each([&](Choice x) {
       if (beats(best, x) && beats(x, next)) next = x;
@@ -164,9 +168,9 @@ KERNEL(THREADS, 1) {
 
   __syncthreads();
   if (tid || done) return;
-  tokens[made * a.per_token] = chosen.id;
-  a.score[b] += log_total > -INF ? chosen.value - log_total : INF - INF;
-  a.num_generated[b] = made + 1;
-  if (a.stop[chosen.id] || made + 1 >= limit) a.done[b] = 1;
+  tokens[count * a.per_token] = chosen.id;
+  a.sum_logprob[b] += log_total > -INF ? chosen.value - log_total : INF - INF;
+  a.num_generated[b] = count + 1;
+  if (a.stop[chosen.id] || count + 1 >= limit) a.done[b] = 1;
   else a.last[b] = chosen.id, a.pos[b]++;
 }

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...reference.weights import KV, Array
+from ...reference.arrays import Array
+from ...reference.weights import KV
 from ..steps import Tracer, attend, rotate
 from .base import Mistake
 

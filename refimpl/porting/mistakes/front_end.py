@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ...reference import mel
-from ...reference.weights import Array
+from ...reference.arrays import Array
 from ..stages import front_end, padded
 from ..steps import Tracer
 from .base import Mistake

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from ...reference.weights import Array, LayerNorm, Linear, Norm, RMSNorm
+from ...reference.arrays import Array
+from ...reference.weights import LayerNorm, Linear, Norm, RMSNorm
 from ..steps import Tracer, activate, add, gate_and_up, lookup, normalise, product, swiglu
 from .base import Mistake
 

@@ -1,0 +1,83 @@
+"""A model's batches, one for each size of KV cache in use, and which of them a job runs in."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from ..backend import Ops
+from ..errors import BackendError
+from ..reference.arrays import Array
+from ..reference.sampling import make_masks
+from .batch import Batch
+from .network import Network
+from .requests import Job
+
+HEADROOM = 512  # positions that a job can fill before it has to move
+
+
+class Batches:
+    def __init__(self, ops: Ops, net: Network) -> None:
+        self.ops, self.net = ops, net
+        self.all: list[Batch] = []
+        self.masks = lru_cache(16)(partial(make_masks, ops.mutable.xp, vocabulary=net.vocabulary))
+
+    @property
+    def running(self) -> list[Batch]:
+        return [batch for batch in self.all if batch.jobs]
+
+    def capacity_for(self, job: Job) -> int:
+        """A request that may run to the end of the context seldom does, so its cache starts smaller."""
+        if self.net.context <= HEADROOM:
+            return self.net.context
+        wanted = min(job.length * 5 // 4 + HEADROOM, job.request.max_length)
+        step = max(1 << wanted.bit_length() >> 3, 128)  # four sizes in each doubling
+        return min(-(-wanted // step) * step, self.net.context)
+
+    def choose(self, jobs: Sequence[Job]) -> Batch:
+        """A running batch, unless it is too small, or would have to grow by slots that are far too large."""
+        capacity, rows = max(map(self.capacity_for, jobs)), sum(job.request.num_rows for job in jobs)
+        for batch in self.running:
+            if capacity <= batch.cache.capacity and (
+                batch.cache.capacity <= 4 * capacity or rows <= batch.cache.free_slots
+            ):
+                return batch
+        self.all = [batch for batch in self.all if batch.jobs or batch.cache.capacity == capacity]
+        if all(batch.jobs for batch in self.all):
+            self.all.append(Batch(self.ops, self.net, capacity, self.masks))
+        return next(batch for batch in self.all if not batch.jobs)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Prefill new jobs. Those that need a cache of about the same size stay together."""
+        jobs = sorted(jobs, key=lambda job: -self.capacity_for(job))
+        while jobs:
+            count = sum(4 * self.capacity_for(job) >= self.capacity_for(jobs[0]) for job in jobs)
+            self.choose(jobs[:count]).add(jobs[:count])
+            jobs = jobs[count:]
+
+    def make_room(self, batch: Batch) -> None:
+        """Before a burst would overrun the cache, the jobs that may outgrow it move to a larger one."""
+        capacity = batch.cache.capacity
+        long = [job for job in batch.jobs if job.request.max_length > capacity]
+        if any(job.length + self.ops.steps_per_sync > capacity for job in long):
+            try:
+                with self.ops.active():
+                    self.choose(long).cache.adopt(long, batch.cache)
+            except BackendError as error:  # out of memory
+                for job in long:
+                    job.error = error
+
+    def cache_of(self, job: Job) -> Array | None:
+        """What `job.cache` is, or would be if the job stopped now."""
+        with self.ops.active():
+            return next((batch.cache.export(job) for batch in self.all if job in batch.jobs), job.cache)
+
+    def release(self, job: Job) -> None:
+        for batch in self.all:
+            if job in batch.jobs:
+                batch.cache.release(job)
+                batch.uploaded = None
+
+    def rest(self) -> None:
+        """With nothing running, free the caches. A GPU keeps the last one, for the sake of its graphs."""
+        self.all = self.all[-1:] if self.ops.on_gpu else []
+        for batch in self.all:
+            batch.cache.encoded.clear()
