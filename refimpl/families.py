@@ -7,13 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 from .backend import Ops
 from .checkpoints import hub
-from .checkpoints.files import Tensors, read_json
+from .checkpoints.files import ADAPTER, ADAPTER_CONFIG, check_settings, read_json
+from .checkpoints.lora import MergedTensors, locate_base
 from .checkpoints.synthetic import RandomTensors
+from .checkpoints.tensors import Tensors
 from .errors import CheckpointError, InputError
 from .registry import Backend, open_backend
 
 # The start of config.json's model_type, and the family's class. Its folder is that name in lower case.
 FAMILIES = {"whisper": "Whisper", "voxtral": "Voxtral", "llama": "Voxtral", "auristream": "AuriStream"}
+SIZES = ("tiny", "base", "small", "medium")
+ALIASES = {
+    **{size + en: f"openai/whisper-{size}{en}" for size in SIZES for en in ("", ".en")},
+    **{size: f"openai/whisper-{size}" for size in ("large-v2", "large-v3", "large-v3-turbo")},
+    "large-v1": "openai/whisper-large",
+    "large": "openai/whisper-large-v3",
+    "turbo": "openai/whisper-large-v3-turbo",
+    **{name: f"distil-whisper/{name}" for name in ("distil-large-v3", "distil-large-v3.5")},
+    "voxtral-mini": "mistralai/Voxtral-Mini-3B-2507",
+    "voxtral-small": "mistralai/Voxtral-Small-24B-2507",
+}
 
 if TYPE_CHECKING:
     from .auristream.model import AuriStream
@@ -64,12 +77,17 @@ def load(
         return config, family, open_backend(backend, dtype, family.half)
 
     cache_dir = cache_dir and os.path.expanduser(cache_dir)
-    folder = hub.locate(name_or_folder, check, cache_dir)
-    config, family, ops = check(folder)
-    tensors = Tensors(folder, immutable=hub.is_snapshot(folder))
+    folder = hub.locate(name_or_folder, ALIASES, check, cache_dir)
+    has_adapter = (folder / ADAPTER_CONFIG).exists() or (folder / ADAPTER).exists()
+    base = locate_base(folder, check, cache_dir) if has_adapter else folder
+    config, family, ops = check(base)
+    for each in {folder, base}:
+        check_settings(each)
+    tensors = MergedTensors(base, folder, config) if has_adapter else Tensors(folder)
     with ops.loading(tensors.parameters):
         model = family(ops, tensors, config, folder)
-    model.cache_dir = cache_dir
+    tensors.refuse_unread()
+    model.cache_dir, model.base_folder = cache_dir, base
     return model
 
 

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from .audio import AudioInput
 from .backend import Ops
+from .checkpoints.files import generation_config
 from .checks import is_batch, number, token_ids, whole
 from .engine import Job, Network, Request, Scheduler, Task, Work
 from .engine.network import layer_views
@@ -54,9 +56,19 @@ class Model:
     weights: object
     stop_tokens: tuple[int, ...] = ()
     cache_dir: str | None = None  # for whatever is downloaded later
+    base_folder: Path | None = None  # where the weights are, if `folder` holds only a LoRA adapter
 
     def __init__(self, ops: Ops, config: dict[str, Any], folder: Path | None) -> None:
         self.ops, self.config, self.folder = ops, config, folder
+
+    def folder_with(self, *names: str) -> Path | None:
+        """The folder to read one of these files from. An adapter's own files win over its base's."""
+        own = self.folder and any((self.folder / name).exists() for name in names)
+        return self.folder if own else self.base_folder or self.folder
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return generation_config(self.folder_with("generation_config.json"))
 
     @classmethod
     def check_config(cls, config: dict[str, Any]) -> None:

@@ -14,7 +14,6 @@ from ..reference.layers import MLP, Block, SelfAttention
 
 EPS = 1e-6
 CURRENT, OLD = "AuriStream", "AuriStream.AuriStream"  # model_type
-OLD_NAMES = {"lm_head.": "coch_head."} | {f"{n}.": f"transformer.{n}." for n in ("wte", "wpe", "h", "ln_f")}
 OLD_ROTARY = "the old AuriStream layout with rotary positions (use_rope)"
 
 
@@ -41,7 +40,7 @@ def context(config: Mapping[str, Any]) -> int:
 
 def frequencies(load: Loader, name: str, head_size: int, config: Mapping[str, Any]) -> Array:
     """The stored values win over the config, as upstream: rounded ones shift far angles by radians."""
-    if name in load:
+    if name in load.source:
         return -load.read(name, head_size // 2).astype("float32")
     return load.ops.asarray(-rope_frequencies(positive(config, "rope_theta", 10000), head_size, np.float32))
 
@@ -69,11 +68,10 @@ def block(load: Loader, name: str, config: Mapping[str, Any], rotary: bool) -> B
 
 
 def read(ops: Ops, source: Source, config: Mapping[str, Any]) -> AuriStream:
-    old = "transformer.wte.weight" in source
-    load = Loader(ops, source, OLD_NAMES if old else None)
-    if old and (config.get("use_rope") or ("use_rope" not in config and "wpe.weight" not in load)):
+    load, old = Loader(ops, source), "coch_head.weight" in source
+    if old and (config.get("use_rope") or ("use_rope" not in config and "wpe.weight" not in source)):
         raise unverified(f"{source.origin}: {OLD_ROTARY}")
-    if not old and "wpe.weight" in load:
+    if not old and "wpe.weight" in source:
         raise unverified(f"{source.origin}: the current AuriStream layout with learned positions (wpe)")
     width, vocabulary = size(config, "n_embd", 768), size(config, "vocab_size", 8192)
     future = range(size(config, "n_pred_steps", 1) - 1)
@@ -82,6 +80,6 @@ def read(ops: Ops, source: Source, config: Mapping[str, Any]) -> AuriStream:
         load.positions("wpe", context(config), width) if old else None,
         tuple(block(load, f"h.{i}", config, rotary=not old) for i in range(size(config, "n_layer", 12))),
         load.rms_norm("ln_f", width, EPS),
-        load.linear("lm_head", vocabulary, width),
+        load.linear("coch_head" if old else "lm_head", vocabulary, width)._replace(name="lm_head"),
         tuple(load.linear(f"future_heads.{j}", vocabulary, width) for j in future),
     )

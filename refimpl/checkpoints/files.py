@@ -1,25 +1,21 @@
-"""Reads a checkpoint folder: its JSON files, and its safetensors one tensor at a time."""
+"""A checkpoint's folder: which files it has, and those that are JSON."""
 
 import json
-import math
 import re
-from collections.abc import Collection, Container
-from functools import cache
+import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
-from ..backend import as_dtype
 from ..errors import CheckpointError
-from ..reference.arrays import Array
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TOKENIZERS = ["tokenizer.json", "vocab.json"]
-FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
+FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "padding_value": 0, "dither": 0}
+PREFERENCES = {"repetition_penalty": 1, "median_filter_width": 7, "max_initial_timestamp_index": 50}
+PREFERENCES |= dict.fromkeys(("no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "min_new_tokens"), 0)
 ORIGINAL = "load the model that it was converted from, such as large-v3"
 OTHER_FORMATS = {  # by a pattern for one of its files
     r"model\.bin": f"a CTranslate2 (faster-whisper) model; {ORIGINAL}",
@@ -68,6 +64,24 @@ def generation_config(folder: Path | None) -> dict[str, Any]:
     return optional_json(folder, "generation_config.json")
 
 
+def require(settings: Mapping[str, Any], only: Mapping[str, object], origin: object) -> None:
+    """Refuses a setting that has another value than the one that is implemented."""
+    for key, value in only.items():
+        if settings.get(key) not in (None, value):
+            raise CheckpointError(f"{origin}: {key} {settings[key]!r} is not supported; it must be {value!r}")
+
+
+def check_settings(folder: Path) -> None:
+    """Another spectrogram is refused. A decoding preference that we lack gets a warning."""
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        settings = optional_json(folder, name)
+        if isinstance(features := settings.get("feature_extractor", settings), dict):
+            require(features, FEATURES, folder / name)
+    settings = optional_json(folder, "config.json") | generation_config(folder)
+    if names := [key for key, usual in PREFERENCES.items() if (settings.get(key) or usual) != usual]:
+        warnings.warn(f"{folder}: refimpl does not apply its {', '.join(names)}", stacklevel=3)
+
+
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights. Others, such as a consolidated second copy, are never opened."""
     if (folder / SINGLE).exists():  # it wins over an index, as in transformers
@@ -79,72 +93,3 @@ def shard_names(folder: Path) -> list[str]:
     if not names or any(Path(str(name)).name != name for name in names):
         raise CheckpointError(f"{folder / INDEX}: weight_map must name files in the same folder")
     return sorted(set(names))
-
-
-class Entry(NamedTuple):
-    path: Path
-    kind: str
-    shape: tuple[int, ...]
-    offset: int
-
-    def read(self, dtype: np.dtype[Any], mapping: Array | None = None) -> Array:
-        """A copy, or a view if the whole file's `mapping` is given."""
-        size = math.prod(self.shape) * dtype.itemsize
-        if mapping is None or self.offset % dtype.itemsize:  # BLAS cannot use unaligned numbers
-            raw = np.fromfile(self.path, np.uint8, size, offset=self.offset)
-        else:
-            raw = mapping[self.offset : self.offset + size]
-        return raw.view(dtype).reshape(self.shape)
-
-
-def read_header(path: Path) -> dict[str, Entry]:
-    try:
-        with safe_open(path, "numpy"):  # checks the header against the file's length
-            pass
-    except FileNotFoundError as error:
-        raise CheckpointError(f"{path}: this weights file is missing") from error
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path}: truncated or not a safetensors file ({error})") from error
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
-    return {
-        name: Entry(path, item["dtype"], tuple(item["shape"]), 8 + size + item["data_offsets"][0])
-        for name, item in header.items()
-    }
-
-
-class Tensors:
-    """A folder's tensors. Only `immutable` files are ever mapped: saving over one would change the model."""
-
-    def __init__(self, folder: Path, immutable: bool = False) -> None:
-        self.origin, self.immutable = str(folder), immutable
-        self.mapping = cache(lambda path: np.asarray(np.memmap(path, mode="c")))
-        shards = shard_names(folder) or [SINGLE]
-        self.entries = {
-            name: entry for shard in shards for name, entry in read_header(folder / shard).items()
-        }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.entries
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self.entries.values())
-
-    def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array:
-        """`kept` names the types that the caller keeps uncopied. Mapping others would count them twice."""
-        if (entry := self.entries.get(name)) is None:
-            raise CheckpointError(f"{self.origin}: tensor {name} is missing")
-        if entry.shape != shape:
-            raise CheckpointError(
-                f"{self.origin}: tensor {name} has shape {list(entry.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
-        if entry.kind not in FLOATS:
-            raise CheckpointError(
-                f"{self.origin}: tensor {name} is {entry.kind}; quantised checkpoints are not supported"
-            )
-        mapped = self.immutable and FLOATS[entry.kind] in kept
-        return entry.read(as_dtype(FLOATS[entry.kind]), self.mapping(entry.path) if mapped else None)

@@ -3,35 +3,30 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ..errors import CheckpointError, RefimplError
 from .files import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, TOKENIZERS, refuse_other_formats, shard_names
 
-SIZES = ("tiny", "base", "small", "medium")
-ALIASES = {
-    **{size + en: f"openai/whisper-{size}{en}" for size in SIZES for en in ("", ".en")},
-    **{size: f"openai/whisper-{size}" for size in ("large-v2", "large-v3", "large-v3-turbo")},
-    "large-v1": "openai/whisper-large",
-    "large": "openai/whisper-large-v3",
-    "turbo": "openai/whisper-large-v3-turbo",
-    **{name: f"distil-whisper/{name}" for name in ("distil-large-v3", "distil-large-v3.5")},
-    "voxtral-mini": "mistralai/Voxtral-Mini-3B-2507",
-    "voxtral-small": "mistralai/Voxtral-Small-24B-2507",
-}
 CONFIGS = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
 SMALL_FILES = [*CONFIGS, ADAPTER_CONFIG, *TOKENIZERS, "added_tokens.json", "tekken.json", INDEX]
 WANTED = [*SMALL_FILES, SINGLE, ADAPTER]
 Check = Callable[[Path], object]
 
 
-def locate(name: str | os.PathLike[str], check: Check, cache: str | None, revision: str = "main") -> Path:
+def locate(
+    name: str | os.PathLike[str],
+    aliases: Mapping[str, str],
+    check: Check,
+    cache: str | None,
+    revision: str = "main",
+) -> Path:
     """`check` sees the folder before its weights are fetched, and may refuse it."""
-    path, repo = Path(os.path.expanduser(name)), ALIASES.get(str(name), str(name))
+    path, repo = Path(os.path.expanduser(name)), aliases.get(str(name), str(name))
     # A folder of outputs that happens to be called "base" must not hide the model of that name.
-    if path.exists() and (name not in ALIASES or any(path.glob("*config.json"))):
+    if path.exists() and (name not in aliases or any(path.glob("*config.json"))):
         refuse_other_formats(name, os.listdir(path) if path.is_dir() else [path.name])
         if not path.is_dir():
             raise CheckpointError(
@@ -40,8 +35,8 @@ def locate(name: str | os.PathLike[str], check: Check, cache: str | None, revisi
         return path
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo):
         raise CheckpointError(
-            f"{name}: no such folder or model; give a folder, a hub name such as openai/whisper-base, "
-            f"or one of {', '.join(ALIASES)}"
+            f"{name}: no such folder or model; give a folder, a hub name such as openai/whisper-base"
+            + f", or one of {', '.join(aliases)}" * bool(aliases)
         )
     return snapshot(repo, check, cache, revision)
 

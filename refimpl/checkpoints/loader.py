@@ -14,6 +14,7 @@ from ..reference.ops import quantize
 from ..reference.weights import Activation, LayerNorm, Linear, RMSNorm
 
 WIDEN_UP_TO = 2_000_000_000  # parameters; a larger model's 16-bit matrices stay as they are stored
+MAX_SIZE = 2**24  # far above any real count of layers, heads, channels, tokens or positions
 
 
 class Source(Protocol):
@@ -22,14 +23,17 @@ class Source(Protocol):
     @property
     def parameters(self) -> int: ...
     def __contains__(self, name: str) -> bool: ...
+    def tie(self, head: str, table: str) -> bool: ...
     def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array: ...
 
 
 def size(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
     """A positive whole number from config.json."""
     value = default if config.get(key) is None else config[key]
-    if type(value) is not int or value < 1:
-        raise CheckpointError(f"config.json: {key} must be a positive whole number, not {value!r}")
+    if type(value) is not int or not 1 <= value <= MAX_SIZE:
+        raise CheckpointError(
+            f"config.json: {key} must be a whole number from 1 to {MAX_SIZE}, not {value!r}"
+        )
     return value
 
 
@@ -54,23 +58,16 @@ def activation(config: Mapping[str, Any], key: str) -> Activation:
 
 
 class Loader:
-    """Modules are asked for by their upstream path. `spellings` maps its prefix to the one in the file."""
+    """Modules are asked for by their upstream path."""
 
-    def __init__(self, ops: Ops, source: Source, spellings: Mapping[str, str] | None = None) -> None:
-        self.ops, self.source, self.spellings = ops, source, spellings or {}
+    def __init__(self, ops: Ops, source: Source) -> None:
+        self.ops, self.source = ops, source
         self.kept = {ops.storage or ops.dtype.name}  # the types in which a matrix is used as it is stored
         if not ops.storage and ops.dtype == ops.wide and source.parameters > WIDEN_UP_TO:
             self.kept |= {"float16", "bfloat16"}
 
-    def stored_name(self, name: str) -> str:
-        prefix = next((prefix for prefix in self.spellings if name.startswith(prefix)), None)
-        return name if prefix is None else self.spellings[prefix] + name.removeprefix(prefix)
-
-    def __contains__(self, name: str) -> bool:
-        return self.stored_name(name) in self.source
-
     def read(self, name: str, *shape: int) -> Array:
-        return self.ops.asarray(self.source.read(self.stored_name(name), shape))
+        return self.ops.asarray(self.source.read(name, shape))
 
     def vector(self, name: str, length: int) -> Array:
         return self.ops.narrow(self.read(name, length))
@@ -91,7 +88,7 @@ class Loader:
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, exact: bool = False) -> Linear:
         kept = () if self.ops.on_gpu else self.kept
-        stored = self.source.read(self.stored_name(f"{name}.weight"), (outputs, inputs), kept)
+        stored = self.source.read(f"{name}.weight", (outputs, inputs), kept)
         weight = self.ops.asarray(stored)
         return self.matrix(weight, self.vector(f"{name}.bias", outputs) if bias else None, name, exact)
 

@@ -23,6 +23,9 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
+    def tie(self, head: str, table: str) -> bool:
+        return True
+
     def read(self, name: str, shape: tuple[int, ...], kept: Container[str] = ()) -> Array:
         run = self.xp.roll(self.values, zlib.crc32(name.encode()) % len(self.values))
         count = math.prod(shape)

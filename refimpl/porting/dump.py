@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..backend import as_dtype
-from ..checkpoints.files import FLOATS, Entry, read_header
+from ..checkpoints.tensors import FLOATS, Entry, read_header
 from ..errors import InputError
 from ..reference.arrays import Array
 from ..reference.mel import WINDOW_FRAMES

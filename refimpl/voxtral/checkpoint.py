@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..backend import Ops
+from ..checkpoints.files import require
 from ..checkpoints.loader import Loader, Source, activation, positive, rope_frequencies, size
 from ..errors import CheckpointError
 from ..reference.layers import MLP, Block, SelfAttention
@@ -42,11 +43,7 @@ ONLY = {  # the decoder's settings for which one value is implemented
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "sliding_window": None,
-}
-HUB_NAMES = {
-    "model.language_model.": "language_model.model.",
-    "model.": "",
-    "lm_head.": "language_model.lm_head.",
+    "is_causal": True,
 }
 REALTIME = "Voxtral Realtime is another architecture, and is not supported; use Voxtral Mini 3B or Small 24B"
 
@@ -86,11 +83,8 @@ def check_config(config: Config) -> None:
     text = text_config(config)
     if text.get("quantization_config") or text.get("quantization"):
         raise CheckpointError("config.json: quantised checkpoints are not supported; load the original")
-    for key, value in ONLY.items():
-        if text.get(key) not in (None, value):
-            raise CheckpointError(f"config.json: {key} {text[key]!r} is not supported; it must be {value!r}")
-    if size(audio, "max_source_positions", 1500) != 1500:
-        raise CheckpointError("config.json: max_source_positions must be 1500, which is 30 s")
+    require(text, ONLY, "config.json")
+    require(audio, {"max_source_positions": 1500}, "config.json")
 
 
 def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool) -> Llama:
@@ -123,23 +117,24 @@ def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool)
         )
         return Block(attention, mlp, layer)
 
+    tied = tied and load.source.tie("lm_head", f"{name}.embed_tokens")
     # The two largest matrices come first, so that their passing copies are not on top of everything else.
     tokens = load.linear(f"{name}.embed_tokens", vocabulary, width)
-    stored = "lm_head.weight" in load or not tied
-    head = load.linear("lm_head", vocabulary, width) if stored else tokens._replace(name="lm_head")
+    head = tokens._replace(name="lm_head") if tied else load.linear("lm_head", vocabulary, width)
     blocks = tuple(block(f"{name}.layers.{i}") for i in range(size(text, "num_hidden_layers")))
     return Llama(tokens, blocks, load.rms_norm(f"{name}.norm", width, eps), head, audio_token)
 
 
 def read_llama(ops: Ops, source: Source, config: Config) -> Llama:
-    load = Loader(ops, source, {"model.": ""} if "embed_tokens.weight" in source else None)
-    return decoder(load, "model", text_config(config), -1, bool(config.get("tie_word_embeddings")))
+    return decoder(
+        Loader(ops, source), "model", text_config(config), -1, bool(config.get("tie_word_embeddings"))
+    )
 
 
 def read(ops: Ops, source: Source, config: Config) -> Voxtral:
     if any(name.startswith("mm_streams_embeddings.") for name in getattr(source, "entries", ())):
         raise CheckpointError(f"{source.origin}: {REALTIME}")
-    load = Loader(ops, source, None if "model.audio_tower.conv1.weight" in source else HUB_NAMES)
+    load = Loader(ops, source)
     audio, text = audio_config(config), text_config(config)
     width, stacked = size(text, "hidden_size"), size(audio, "encoder_ffn_dim")
     if stacked % audio["d_model"] or 1500 * audio["d_model"] % stacked:

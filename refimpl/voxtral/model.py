@@ -11,7 +11,6 @@ import numpy as np
 from ..audio import AudioInput
 from ..audio.samples import check_rate
 from ..backend import Ops
-from ..checkpoints.files import generation_config
 from ..checkpoints.loader import Source, size
 from ..checks import finite, number, whole
 from ..embedding.embedder import AudioEmbedder
@@ -64,8 +63,13 @@ class Voxtral(Transcriber, AudioEmbedder):
         self.start_engine(Network(decoder, voxtral.states, context, audio_token=decoder.audio_token))
         self.context = min(context, TRAINED_CONTEXT)  # of `chat` and `transcribe`
         self.prefixes = PrefixCache(self.scheduler)
-        stop = generation_config(folder).get("eos_token_id", text.get("eos_token_id"))
-        self.stop_tokens = (2,) if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:  # type: ignore[override]
+        stop = self.generation_config.get(
+            "eos_token_id", checkpoint.text_config(self.config).get("eos_token_id")
+        )
+        return (2,) if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)
 
     @classmethod
     def check_config(cls, config: dict[str, Any]) -> None:
@@ -86,7 +90,7 @@ class Voxtral(Transcriber, AudioEmbedder):
         audio_token = self.multimodal.decoder.audio_token
         if self.folder is None:
             raise CheckpointError("random weights have no tokenizer")
-        tekken = Tekken(self.folder / "tekken.json")
+        tekken = Tekken((self.folder_with("tekken.json") or self.folder) / "tekken.json")
         if tekken.size > self.net.vocabulary or tekken.control("[AUDIO]") != audio_token:
             raise CheckpointError(f"{tekken.path}: its size or its [AUDIO] id does not match config.json")
         if tekken.version != "v7":

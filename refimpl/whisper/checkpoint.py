@@ -46,7 +46,7 @@ def mlp(load: Loader, layer: str, width: int, hidden: int, act: Activation) -> M
 def encoder(load: Loader, name: str, config: Mapping[str, Any]) -> Encoder:
     width, heads = size(config, "d_model"), size(config, "encoder_attention_heads")
     hidden, act = size(config, "encoder_ffn_dim"), activation(config, "activation_function")
-    layers = [f"{name}.layers.{i}" for i in range(size(config, "encoder_layers"))]
+    layers = (f"{name}.layers.{i}" for i in range(size(config, "encoder_layers")))
     return Encoder(
         load.conv(f"{name}.conv1", width, size(config, "num_mel_bins", 80)),
         load.conv(f"{name}.conv2", width, width),
@@ -62,11 +62,11 @@ def encoder(load: Loader, name: str, config: Mapping[str, Any]) -> Encoder:
 def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> TextDecoder:
     width, heads = size(config, "d_model"), size(config, "decoder_attention_heads")
     hidden, act = size(config, "decoder_ffn_dim"), activation(config, "activation_function")
-    layers = [f"{name}.layers.{i}" for i in range(size(config, "decoder_layers"))]
+    layers = (f"{name}.layers.{i}" for i in range(size(config, "decoder_layers")))
     vocabulary = size(config, "vocab_size")
+    tied = config.get("tie_word_embeddings", True) and load.source.tie("proj_out", f"{name}.embed_tokens")
     # Its rows are mostly one shared vector, so int8 would spend its steps on that and blur what differs.
     tokens = load.linear(f"{name}.embed_tokens", vocabulary, width, exact=True)
-    tied = config.get("tie_word_embeddings", True)
     return TextDecoder(
         tokens,
         load.positions(f"{name}.embed_positions", size(config, "max_target_positions", 448), width),
@@ -85,8 +85,7 @@ def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> TextDecoder:
 
 
 def read(ops: Ops, source: Source, config: Mapping[str, Any]) -> Whisper:
-    # transformers' WhisperModel, saved without its head, leaves the prefix off.
-    load = Loader(ops, source, {"model.": ""} if "encoder.conv1.weight" in source else None)
+    load = Loader(ops, source)
     return Whisper(encoder(load, "model.encoder", config), decoder(load, "model.decoder", config))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..audio import AudioInput, Recording
 from ..backend import Ops
-from ..checkpoints.files import generation_config
+from ..checkpoints.files import TOKENIZERS
 from ..checkpoints.loader import Source
 from ..checks import finite, token_ids
 from ..embedding.embedder import AudioEmbedder
@@ -30,7 +30,7 @@ from .longform import Engine, complete
 from .options import Options
 from .passes import Passes
 from .take import Plan, Take, divide
-from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer
+from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer, stop_tokens
 
 CPU_BATCH_SIZE = 8  # ten minutes nearly fill this many, so longer audio takes little more memory
 
@@ -47,18 +47,21 @@ class Whisper(Transcriber, AudioEmbedder):
         decoder = self.weights.decoder
         context, frames = (side.positions.weight.shape[0] for side in (decoder, self.weights.encoder))
         self.start_engine(Network(decoder, whisper.states, context, whisper.cross_kv, frames))
-        controls = PUBLISHED.get(self.net.vocabulary)
-        stop = controls.eot if controls else config.get("eos_token_id")
-        self.stop_tokens = (stop,) if isinstance(stop, int) else tuple(stop or ())
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:  # type: ignore[override]
+        return stop_tokens(
+            self.folder_with(*TOKENIZERS), self.net.vocabulary, self.config.get("eos_token_id")
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder, self.net.vocabulary, self.cache_dir)
+        return Tokenizer(self.folder_with(*TOKENIZERS), self.net.vocabulary, self.cache_dir)
 
     @cached_property
     def default_options(self) -> dict[str, Any]:
         """The options of `transcribe` that a fine-tune's generation_config.json sets. The caller's win."""
-        return default_options(generation_config(self.folder), self.config, self.tokenizer)
+        return default_options(self.generation_config, self.config, self.tokenizer)
 
     @property
     def languages(self) -> list[str]:
@@ -167,6 +170,10 @@ class Whisper(Transcriber, AudioEmbedder):
                 "use large-v3, medium or small",
                 stacklevel=3,
             )
-        heads = checkpoint.alignment_heads(self.folder, decoder) if options.word_timestamps else {}
+        heads = (
+            checkpoint.alignment_heads(self.folder_with("generation_config.json"), decoder)
+            if options.word_timestamps
+            else {}
+        )
         passes = Passes(self.ops, self.weights, self.tokenizer.controls, heads)
         return Plan(passes, self.tokenizer, options, multilingual=len(languages) > 1)

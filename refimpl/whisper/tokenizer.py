@@ -116,6 +116,14 @@ def find_controls(folder: Path | None, vocabulary: Vocabulary, size: int) -> Con
     return controls
 
 
+def stop_tokens(folder: Path | None, size: int, stated: int | list[int] | None) -> tuple[int, ...]:
+    """config.json's `stated` ids are often wrong, so they serve only a vocabulary that is not Whisper's."""
+    try:
+        return (find_controls(folder, read_vocabulary(folder), size).eot,)
+    except CheckpointError:
+        return (stated,) if isinstance(stated, int) else tuple(stated or ())
+
+
 def spell(text: bytes) -> str:
     return text.decode("latin-1").translate(SPELLING)
 

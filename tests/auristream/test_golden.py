@@ -137,7 +137,7 @@ def test_old_layout(edited, expected):
     [
         (old_names, OLD | {"use_rope": True}, "old AuriStream layout with rotary positions"),
         (old_names, {}, "old AuriStream layout with rotary positions"),
-        (old_names, OLD, "transformer.wpe.weight is missing"),
+        (old_names, OLD, "wpe.weight is missing"),
         (dict, {"model_type": "AuriStreamParallel"}, "AuriStreamParallel"),
         (dict, {"architectures": ["AuriStreamParallelModel"]}, "AuriStreamParallel"),
         (dict, {"input_conv_kernel_size": 3}, "input_conv_kernel_size"),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import CheckpointError
-from refimpl.checkpoints.hub import ALIASES, fetch
+from refimpl.checkpoints.hub import fetch
 
 COMMIT, REPO, IDS = "c0ffee" * 6 + "0123", "someone/model", [1, 50, 60]
 INDEX = "model.safetensors.index.json"
@@ -165,7 +166,7 @@ def test_other_formats_are_named(hub, folder, name, cause):
 @pytest.mark.parametrize("name", ["distil-large-v3", "distil-large-v3.5"])
 def test_short_names(hub, folder, name):
     hub.repos = {f"distil-whisper/{name}": folder}
-    assert name in ALIASES and hub.load(name).family == "Whisper"
+    assert hub.load(name).family == "Whisper"
 
 
 @pytest.mark.parametrize("name", ["enormous", "./missing/folder", "a/b/c", "not a/name!"])
@@ -196,3 +197,21 @@ def test_a_download_shows_bytes_and_stops_on_one_interrupt(hub):
         assert process.wait(20) == 130 and "Traceback" not in process.stderr.read()
     hub.stall = False
     assert hub.load().family == "Whisper"
+
+
+@pytest.mark.parametrize("leftover", [False, True])
+def test_an_adapter_repo_is_merged_into_the_base_that_it_names(hub, folder, golden, tmp_path, leftover):
+    repo = hub.repos["someone/adapter"] = shutil.copytree(
+        golden / "checkpoints" / "head", tmp_path / "adapter"
+    )
+    if leftover:  # weights into which the adapter was merged already
+        shutil.copy(folder / "config.json", repo)
+        tensors = load_file(folder / "model.safetensors")
+        save_file({name: 2 * x for name, x in tensors.items()}, repo / "model.safetensors")
+    audio = load_file(golden / "whisper" / "random.safetensors")["audio"]
+    expected = load_file(golden / "checkpoints" / "logits.safetensors")["head"]
+    for _ in range(2):
+        hub.requests.clear()
+        got = hub.load("someone/adapter").logits([*IDS, 399], audio)
+        assert np.linalg.norm(got - expected) < 1e-4 * np.linalg.norm(expected)
+    assert not hub.requests
