@@ -7,6 +7,14 @@ from ..errors import CheckpointError, InputError
 from ..transcription.languages import CODES, language_code
 from .tokenizer import Controls, Tokenizer
 
+RENAMED = {  # transformers' name for a setting, ours, and our default
+    "task": ("task", "transcribe"),
+    "num_beams": ("beam_size", 1),
+    "condition_on_prev_tokens": ("condition_on_previous_text", True),
+    "logprob_threshold": ("logprob_threshold", -1),
+    "no_speech_threshold": ("no_speech_threshold", 0.6),
+}
+
 
 def forced_options(forced: Any, controls: Controls) -> dict[str, Any]:
     """`forced_decoder_ids` is the older way to give the language and task: [[position, id or null], ...]."""
@@ -38,10 +46,9 @@ def default_options(
             options["language"] = language_code(str(language).strip("<|>"))
         except InputError as error:
             raise CheckpointError(f"generation_config.json: {error}") from error
-    if task not in (None, "transcribe"):
-        options["task"] = task
-    if generation.get("num_beams") not in (None, 1):
-        options["beam_size"] = generation["num_beams"]
+    for theirs, (ours, usual) in RENAMED.items():
+        if generation.get(theirs) not in (None, usual):
+            options[ours] = generation[theirs]
     if (listed := generation.get("suppress_tokens")) is not None:
         if not isinstance(listed, list) or any(type(i) is not int for i in listed):
             raise CheckpointError("generation_config.json: suppress_tokens must be a list of token ids")

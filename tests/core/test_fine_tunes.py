@@ -243,6 +243,7 @@ def test_added_tokens_without_their_tokenizer_are_refused(tiny):
         ({"forced_decoder_ids": [[1, 50261], [2, 50358]], "language": "french"}, {"language": "fr"}),
         ({"language": "<|hi|>", "task": "transcribe"}, {"language": "hi"}),
         ({"task": "translate", "num_beams": 2}, {"task": "translate", "beam_size": 2}),
+        ({"condition_on_prev_tokens": False}, {"condition_on_previous_text": False}),
         ({"suppress_tokens": []}, {"suppress_tokens": ()}),
     ],
 )
