@@ -1,9 +1,10 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import InputError
@@ -77,3 +78,37 @@ def test_other_files_are_refused(tmp_path):
     ).items():
         with pytest.raises(InputError, match=message):
             refimpl.load_embeddings(tmp_path / name)
+
+
+def test_nested_metadata_is_refused(tmp_path):
+    np.savez(tmp_path / "e.npz", metadata="[" * 100_000)
+    save_file({"x": IDS}, tmp_path / "e.safetensors", {"metadata": "[" * 100_000})
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="damaged"):
+            refimpl.load_embeddings(path)
+
+
+def test_a_small_file_that_expands_is_refused_unread(tmp_path):
+    np.savez_compressed(tmp_path / "e.npz", states=np.zeros(200_000_000, np.uint8))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="would unpack to 200 MB"):
+        refimpl.load_embeddings(tmp_path / "e.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_file_is_refused_or_right(tmp_path, save):
+    with np.load(Path(__file__).parent / "version1.npz") as file:
+        arrays = dict(file) | {"states": file["states"][:, :, :2]}
+    save(path := tmp_path / "e.npz", **arrays)
+    whole, refused = path.read_bytes(), 0
+    assert np.array_equal(refimpl.load_embeddings(path).states, arrays["states"])
+    for at in range(0, len(whole), 7):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+        try:
+            assert np.array_equal(refimpl.load_embeddings(path).states, arrays["states"])
+        except InputError:
+            refused += 1
+    assert refused > len(whole) / 14
