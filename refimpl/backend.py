@@ -59,6 +59,10 @@ class Ops(ArrayOps):
         """The ops that hold what is written in place, such as the engine's caches: these, or else numpy's."""
         return self if self.xp.__name__ in SPECIAL_FUNCTIONS else Ops(self.storage)
 
+    def for_vad(self) -> "Ops":
+        """The float32 ops that the voice detector runs on, inside `active` of these."""
+        return Ops("float32")
+
     def to_mutable(self, x: Array) -> Array:
         return x if self.mutable is self else self.to_numpy(x)
 

@@ -21,6 +21,9 @@ np.empty(31 << 20, np.uint8)
 class CpuOps(Ops):
     name = "cpu"
 
+    def for_vad(self) -> Ops:
+        return CpuOps("float32")
+
     def linear(
         self, x: Array, w: Linear, act: Activation | None = None, residual: Array | None = None
     ) -> Array:

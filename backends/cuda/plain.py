@@ -28,6 +28,9 @@ class CupyOps(Ops):
         if dtype in ("float16", "bfloat16"):
             self.dtype = as_dtype(dtype)
 
+    def for_vad(self) -> Ops:
+        return CupyOps(self.device, "float32")
+
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return self.device.download(x)
 

@@ -124,6 +124,14 @@ class ArrayOps:
         columns = xp.concat([x[:, tap : tap + length : stride, :] for tap in range(taps)], axis=-1)
         return self.linear(columns, w, act)
 
+    def valid_conv1d(self, x: Array, w: Linear, stride: int = 1) -> Array:
+        """[B,T,in] -> [B,(T-taps)/stride+1,out]: a convolution with no padding."""
+        xp, (batch, length, channels) = self.xp, x.shape
+        taps = w.weight.shape[1] // channels
+        index = xp.arange(0, length - taps + 1, stride)[:, None] + xp.arange(taps)
+        columns = xp.take(x, xp.reshape(index, (-1,)), axis=1)
+        return self.linear(xp.reshape(columns, (batch, -1, taps * channels)), w)
+
     def spectrum(self, frames: Array, fourier: Array) -> Array:  # [..., N], [N, 2F] -> [..., F]
         """The STFT's power. `fourier` holds the DFT's cosines, then its sines, so no FFT is needed."""
         real, imaginary = halves(self.xp.reshape(frames, (-1, frames.shape[-1])) @ fourier)
@@ -182,6 +190,25 @@ class ArrayOps:
         xp, v = self.xp, self.repeat_kv(kv.v, kv.slot, q.shape[2])
         y = softmax(xp, self.attention_scores(q, kv, pos)) @ v
         return self.narrow(xp.reshape(xp.permute_dims(y, (0, 2, 1, 3)), (*q.shape[:2], -1)))
+
+    # Recurrence.
+
+    def bilstm(self, x: Array, recurrent: Array) -> Array:  # [B,T,2*4C], [2,4C,C] -> [B,T,2C]
+        """A bidirectional LSTM, after its input projection. `jax.jit` unrolls the loop: port it as a scan."""
+        xp, size = self.xp, recurrent.shape[2]
+        forward, backward = halves(self.widen(x))
+        x, weight = xp.stack([forward, xp.flip(backward, axis=1)]), xp.permute_dims(recurrent, (0, 2, 1))
+        h = c = xp.zeros((2, x.shape[1], size), dtype=x.dtype)  # both directions step together
+        states = []
+        for t in range(x.shape[2]):
+            z = x[:, :, t, :] + h @ weight
+            gates = 0.5 + 0.5 * xp.tanh(0.5 * z[..., : 3 * size])  # the sigmoid, in a form with no overflow
+            i, o, f = (gates[..., n * size : (n + 1) * size] for n in range(3))
+            c = f * c + i * xp.tanh(z[..., 3 * size :])
+            h = o * xp.tanh(c)
+            states.append(h)
+        y = xp.stack(states, axis=2)
+        return self.narrow(xp.concat([y[0, ...], xp.flip(y[1, ...], axis=1)], axis=-1))
 
     # Composites only call the ops above. They let a backend fuse ops while each model is written once.
 
