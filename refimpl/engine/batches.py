@@ -12,6 +12,7 @@ from .network import Network
 from .requests import Job
 
 HEADROOM = 512  # positions that a job can fill before it has to move
+MAX_WASTE = 256 << 20  # bytes that a short job may leave unused in a long job's batch
 
 
 class Batches:
@@ -32,14 +33,19 @@ class Batches:
         step = max(1 << wanted.bit_length() >> 3, 128)  # four sizes in each doubling
         return min(-(-wanted // step) * step, self.net.context)
 
+    def suits(self, capacity: int, job: Job) -> bool:
+        """Whether slots of this capacity hold the job, and waste no great amount of memory on it."""
+        own = self.capacity_for(job)
+        waste = self.net.cache_bytes(self.ops, capacity) - self.net.cache_bytes(self.ops, own)
+        return own <= capacity and (capacity <= 4 * own or waste <= MAX_WASTE)
+
     def choose(self, jobs: Sequence[Job]) -> Batch:
-        """A running batch, unless it is too small, or would have to grow by slots that are far too large."""
-        capacity, rows = max(map(self.capacity_for, jobs)), sum(job.request.num_rows for job in jobs)
+        """A running batch if one suits the largest job, or else an empty one."""
+        largest = max(jobs, key=self.capacity_for)
         for batch in self.running:
-            if capacity <= batch.cache.capacity and (
-                batch.cache.capacity <= 4 * capacity or rows <= batch.cache.free_slots
-            ):
+            if self.suits(batch.cache.capacity, largest):
                 return batch
+        capacity = self.capacity_for(largest)
         self.all = [batch for batch in self.all if batch.jobs or batch.cache.capacity == capacity]
         if all(batch.jobs for batch in self.all):
             self.all.append(Batch(self.ops, self.net, capacity, self.masks))
@@ -49,7 +55,7 @@ class Batches:
         """Prefill new jobs. Those that need a cache of about the same size stay together."""
         jobs = sorted(jobs, key=lambda job: -self.capacity_for(job))
         while jobs:
-            count = sum(4 * self.capacity_for(job) >= self.capacity_for(jobs[0]) for job in jobs)
+            count = sum(self.suits(self.capacity_for(jobs[0]), job) for job in jobs)
             self.choose(jobs[:count]).add(jobs[:count])
             jobs = jobs[count:]
 

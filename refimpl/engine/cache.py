@@ -31,10 +31,6 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays[1:] if array is not None)
 
-    @property
-    def free_slots(self) -> int:
-        return self.arrays.kv.shape[2] - sum(len(job.slots) for job in self.jobs)
-
     def allocate(self, jobs: Sequence[Job]) -> None:
         """Give each job the lowest free slots, with its prefix and its cross-attention keys and values."""
         taken = {slot for job in self.jobs for slot in job.slots}

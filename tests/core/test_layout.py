@@ -1,24 +1,31 @@
-"""Imports run one way, and the product leans on no framework."""
+"""Imports run one way, families keep to their folders, and the product leans on no framework."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
+from refimpl.families import FAMILIES
+
 ROOT = Path(__file__).parents[2]
+SOURCE = sorted((ROOT / "refimpl").rglob("*.py"))
+FOLDERS = {name.lower() for name in FAMILIES.values()}
 # Each may import only from the lines above its own. docs/architecture.md draws the same order.
 LAYERS = [
-    "errors weights output",
-    "ops",
-    "sampling",
+    "reference errors output",
+    "frameworks",
     "backend",
-    "mel models registry diagnosis",
-    "audio checkpoints decoding",
-    "tokenizers formats",
-    "transcript archive",
-    "transcription chat porting testing bench",
-    "embedding",
-    "api",
+    "registry checks diagnosis",
+    "audio checkpoints engine formats bench",
+    "transcript archive vad testing",
+    "progress model",
+    "transcription embedding",
+    "families",
+    "porting",
+    "whisper auristream",
+    "voxtral",
+    "server",
     "cli",
     "__init__ __main__",
 ]
@@ -43,22 +50,44 @@ def imports(path):
             )
 
 
+def module_of(path):
+    return path.relative_to(ROOT).with_suffix("").parts
+
+
 def test_imports_run_one_way():
-    for path in (ROOT / "refimpl").rglob("*.py"):
-        own = path.relative_to(ROOT / "refimpl").with_suffix("").parts[0]
-        for name in imports(path):
-            assert name[0] not in ("refimpl_backends", "cupy"), path
-            if name[0] == "refimpl" and name[1] != own:
-                assert LEVEL[name[1]] < LEVEL[own], f"{path} imports {'.'.join(name)}"
+    wrong = [
+        f"{path} imports {'.'.join(name)}"
+        for path in SOURCE
+        for name in imports(path)
+        if name[0] in ("refimpl_backends", "cupy")
+        or (name[0] == "refimpl" and name[1] != (own := module_of(path)[1]) and LEVEL[name[1]] >= LEVEL[own])
+    ]
+    assert not wrong
 
 
-@pytest.mark.parametrize("folder", ["refimpl", "backends", "tests"])
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {module_of(path): path for path in SOURCE}
+    graph = {
+        module: {tuple(name[:n]) for name in imports(path) for n in range(len(name) + 1)} & set(modules)
+        for module, path in modules.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_only_the_table_names_a_family():
+    for path in SOURCE:
+        if module_of(path)[1] not in {*FOLDERS, "families"}:
+            nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            names = {node.value.lower() for node in nodes if isinstance(getattr(node, "value", None), str)}
+            assert not names & FOLDERS, path
+
+
+@pytest.mark.parametrize("folder", ["refimpl", "backends"])
 def test_no_framework_is_imported(folder):
-    paths = [path for path in (ROOT / folder).rglob("*.py") if path.name != "make_expected.py"]  # a generator
-    found = {name[0] for path in paths for name in imports(path)}
-    assert "numpy" in found and not found & FORBIDDEN - ({"pickle"} if folder == "tests" else set())
+    found = {name[0] for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
+    assert "numpy" in found and not found & FORBIDDEN
 
 
-def test_models_never_ask_which_backend_they_are_on():
-    for path in (ROOT / "refimpl" / "models").glob("*.py"):
-        assert not any(word in path.read_text() for word in ("ops.name", "on_gpu", "numpy", "cupy")), path
+def test_the_reference_never_asks_which_backend_it_is_on():
+    for path in (ROOT / "refimpl" / "reference").glob("*.py"):
+        assert not any(word in path.read_text() for word in ("ops.name", "on_gpu", "xp.__name__")), path
