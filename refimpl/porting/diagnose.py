@@ -46,7 +46,7 @@ class Replay(Follower):
 
     def step(self, name: str, op: Step, *inputs: Any, site: str | None = None) -> Array:
         if name != self.search.target and name in self.port.trusted:
-            return self.see(name, None)
+            return self.widen(self.port.take(self.port.trusted[name]))
         if name in self.memo and not (self.guess and (site or name) in self.guess.sites):
             return self.memo[name]
         return super().step(name, op, *inputs, site=site)
@@ -133,7 +133,7 @@ class Search:
         self.path = self.suspects(run.stages[start : finding.stage + 1])
         self.wanted = self.port.take(finding.reading)
         self.survey = Survey(self, mistakes)
-        self.right = self.capture_graph(self.survey, 0, run.exact)
+        self.right = self.rerun(self.survey, 0, run.exact)
         self.error, self.spent, self.untried = self.distance(self.right), 0.0, 0
 
     def suspects(self, stages: Sequence[Stage]) -> list[Stage]:
@@ -146,7 +146,7 @@ class Search:
                 needed.update(stage.needs)
         return path
 
-    def capture_graph(self, ops: Replay, start: int, values: Mapping[str, Array]) -> Array:
+    def rerun(self, ops: Replay, start: int, values: Mapping[str, Array]) -> Array:
         values = dict(values)
         try:
             for index in range(start, len(self.path)):
@@ -159,7 +159,7 @@ class Search:
 
     def attempt(self, guess: Guess) -> Array:
         ops = Replay(self.precision, self, guess, self.survey.seen)
-        result = self.capture_graph(ops, self.survey.places[guess.sites[0]][0], self.run.exact)
+        result = self.rerun(ops, self.survey.places[guess.sites[0]][0], self.run.exact)
         self.spent += ops.work
         return result
 
@@ -219,7 +219,7 @@ class Search:
             self.best(exhaustive), key=lambda item: item[0], default=(math.inf, None, None)
         )
         detail = "No known mistake fits."
-        if guess is not None and left < self.error / 2:
+        if guess is not None and result is not None and left < self.error / 2:
             text = f"at {self.where(guess, left)}: {guess.mistake.detail}."
             text += f" That reproduces the tensor to within {left:.1e}."
             enough = max(self.row.tolerance, self.error / 100)
@@ -239,7 +239,7 @@ class Search:
         noise = self.row.noise
         for stretch in (1.13, 1.37, 1.61, 1.83):
             if self.row.error > margin * noise:
-                rough = self.capture_graph(Redraw(self, stretch), 0, self.run.rough)
+                rough = self.rerun(Redraw(self, stretch), 0, self.run.rough)
                 noise = max(noise, distance(rough, self.right))
         noise = noise if math.isfinite(noise) else self.row.noise
         return self.row._replace(noise=noise, tolerance=margin * noise)
@@ -253,5 +253,5 @@ class Search:
 
     def tolerance_with(self, guess: Guess, result: Array) -> float:
         """A mistake changes the noise too: without its scale, attention is far touchier."""
-        rough = self.capture_graph(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
+        rough = self.rerun(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
         return MARGIN[self.port.precision] * min(distance(rough, result), 1)

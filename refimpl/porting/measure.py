@@ -168,4 +168,6 @@ def unrounded(samples: Array, stored: str) -> Array:
     if stored == "float32":
         return samples
     step = np.spacing(np.abs(samples).astype(as_dtype(stored))).astype(np.float32)
-    return samples + step * np.random.default_rng(0).uniform(-0.5, 0.5, samples.shape).astype(np.float32)
+    return samples + step * (np.random.default_rng(0).random(samples.size, np.float32) - 0.5).reshape(
+        samples.shape
+    )

@@ -147,7 +147,9 @@ def swiglu(ops: Tracer, gate: Array, up: Array) -> Array:
 
 def normalise(ops: Tracer, x: Array, w: Norm) -> Array:
     if isinstance(w, RMSNorm):  # upstream rounds before the gain as well
-        return ops.narrow(ops.narrow(ops.exact.rms_norm(x, w._replace(gain=1))) * ops.narrow(w.gain))
+        return ops.narrow(
+            ops.narrow(ops.exact.rms_norm(x, w._replace(gain=np.ones_like(w.gain)))) * ops.narrow(w.gain)
+        )
     return ops.narrow(ops.exact.layer_norm(x, w._replace(gain=ops.narrow(w.gain), bias=ops.narrow(w.bias))))
 
 

@@ -28,13 +28,13 @@ class Plain:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
 
-    def exact(self, x: Array | None) -> Array:
+    def exact(self, x: Array | None) -> Any:
         """Integers, and floats that stay in the type of sums."""
         if x is None:
             return None
         return self.ops.asarray(x if x.dtype.kind == "i" else x.astype(self.ops.wide))
 
-    def put(self, x: Array | None) -> Array:
+    def put(self, x: Array | None) -> Any:
         return None if x is None else self.ops.narrow(self.exact(x))
 
     def matrix(self, weight: Array, bias: Array | None = None, scale: Array | None = None) -> Linear:

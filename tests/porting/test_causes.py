@@ -5,7 +5,8 @@ import pytest
 
 import refimpl
 from refimpl.porting import diagnose, measure
-from refimpl.reference import mel, ops
+from refimpl.reference import mel
+from refimpl.reference.ops import ArrayOps
 from refimpl.reference.weights import LayerNorm
 
 E, D, L = "model.encoder.layers", "model.decoder.layers", "model.language_model.layers"
@@ -35,14 +36,14 @@ def tanh(patch, _):
     def gelu(_, x):
         return x / 2 * (1 + np.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)))
 
-    patch.setitem(ops.ACTIVATIONS, "gelu", gelu)
+    patch.setattr(ArrayOps, "gelu", gelu)
 
 
 def scores_times(factor):
-    return code(ops, "attention_scores", lambda right, *args: right(*args) * factor)
+    return code(ArrayOps, "attention_scores", lambda right, *args: right(*args) * factor)
 
 
-def interleaved(_, xp, x, inv_freq, pos):
+def interleaved(_, __, x, inv_freq, pos):
     z = (x[..., ::2] + 1j * x[..., 1::2]) * np.exp(1j * pos[:, :, None, None].astype(x.dtype) * inv_freq)
     return np.stack([z.real, z.imag], axis=-1).reshape(x.shape)
 
@@ -63,7 +64,7 @@ def floor_by_chunk(right, o, log, _):
 
 
 no_bias = weights(f"{D}.1.fc1", lambda w: w._replace(bias=None))
-no_mask = code(ops, "attention_scores", lambda right, xp, q, kv, pos: right(xp, q, kv, None))
+no_mask = code(ArrayOps, "attention_scores", lambda right, o, q, kv, pos: right(o, q, kv, None))
 reverse = weights("h.1.attn", lambda w: w._replace(inv_freq=-w.inv_freq))
 uncentred = code(mel, "centre", lambda _, __, x: np.pad(x, ((0, 0), (0, 400))))
 CASES = [  # the cause, the case, how to plant it, and the first tensor that it reaches
@@ -86,7 +87,7 @@ CASES = [  # the cause, the case, how to plant it, and the first tensor that it 
         weights("h.1.norm2", lambda w: LayerNorm(w.gain, 0 * w.gain, 1e-5, w.name)),
         "h.1.norm2",
     ),
-    ("RoPE pairing", "text", code(ops, "rope", interleaved), f"{L}.0.self_attn.q_rot"),
+    ("RoPE pairing", "text", code(ArrayOps, "rope", interleaved), f"{L}.0.self_attn.q_rot"),
     ("RoPE sign", "auristream", reverse, "h.1.attn.q_rot"),
     (
         "RoPE base",
@@ -99,11 +100,9 @@ CASES = [  # the cause, the case, how to plant it, and the first tensor that it 
         "wrong key-head grouping",
         "text",
         code(
-            ops,
-            "per_query_head",
-            lambda right, xp, x, *rest: right(
-                xp, np.tile(x, (1, 1, rest[1].shape[2] // x.shape[2], 1)), *rest
-            ),
+            ArrayOps,
+            "repeat_kv",
+            lambda right, o, x, *rest: right(o, np.tile(x, (1, 1, rest[1] // x.shape[2], 1)), *rest),
         ),
         f"{L}.0.self_attn.context",
     ),
@@ -160,7 +159,7 @@ def test_one_mistake_fails_one_row(faulty):
 
 def test_an_offset_of_queries_and_keys_shows_only_in_them(faulty):
     dump, model = faulty(
-        "text", code(ops, "rope", lambda right, xp, x, inv_freq, pos: right(xp, x, inv_freq, pos + 3))
+        "text", code(ArrayOps, "rope", lambda right, o, x, inv_freq, pos: right(o, x, inv_freq, pos + 3))
     )
     report = refimpl.compare(dump, model)
     assert (report.first, report.cause) == (f"{L}.0.self_attn.q_rot", "RoPE offset")
@@ -187,10 +186,10 @@ def test_mistakes_stand_out_of_16_bit_noise(faulty, precision):
 
 
 def test_frequencies_cast_to_16_bits_are_allowed_and_hide_nothing(faulty):
-    def cast(right, xp, x, inv_freq, pos):
-        return right(xp, x, inv_freq.astype("f2").astype("f4"), pos)
+    def cast(right, o, x, inv_freq, pos):
+        return right(o, x, inv_freq.astype("f2").astype("f4"), pos)
 
-    dump, model = faulty("voxtral", code(ops, "rope", cast), precision="float16", only="*language*")
+    dump, model = faulty("voxtral", code(ArrayOps, "rope", cast), precision="float16", only="*language*")
     dump[f"{L}.1.mlp.up_proj"] = dump[f"{L}.1.mlp.gate_proj"]
     report = refimpl.compare(dump, model)
     assert report.first == f"{L}.1.mlp.up_proj"

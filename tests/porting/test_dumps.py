@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import InputError
+from refimpl.reference.mel import mel_filters
 
 
 def pick(dump, *names):
@@ -54,9 +55,7 @@ def test_a_mel_from_a_float64_fft_over_the_whole_clip(models, inputs):
     _, audio, _ = inputs["two chunks"]
     padded = np.pad(np.pad(audio, (0, 960_000 - len(audio))), 200, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[::160][:-1]
-    log = np.log10(
-        np.maximum(abs(np.fft.rfft(frames * np.hanning(401)[:-1])) ** 2 @ refimpl.mel.mel_filters(128), 1e-10)
-    )
+    log = np.log10(np.maximum(abs(np.fft.rfft(frames * np.hanning(401)[:-1])) ** 2 @ mel_filters(128), 1e-10))
     mel = (np.maximum(log, log.max() - 8) + 4) / 4
     for form in (mel, mel.T, mel.reshape(2, 3000, 128).swapaxes(1, 2).astype("f4")):
         assert refimpl.compare({"audio": audio, "input_features": form}, models["voxtral"]).ok
