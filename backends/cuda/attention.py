@@ -33,38 +33,27 @@ class AttentionOps(KernelOps):
         if not self.by_heads(x):
             return self.reference.rope(x, inv_freq, pos)
         y = self.xp.empty(x.shape, self.dtype)
-        self.rope_and_cache(x.shape, inv_freq, pos, False, q=x, q_out=y, q_heads=x.shape[2])
+        self.rope_and_cache(x.shape, inv_freq, pos, q=x, q_out=y)
         return y
 
     def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
         if not self.by_heads(k, v, cache.k, cache.v):
             return self.reference.update_kv_cache(cache, k, v, pos)
-        self.rope_and_cache(k.shape, None, pos, True, **self.destination(cache, k, v))
+        self.rope_and_cache(k.shape, None, pos, k=k, v=v, out=cache)
         return cache
 
-    def destination(self, cache: KV, k: Array, v: Array) -> dict[str, Any]:
-        heads, slot = k.shape[2], self.tidy(cache.slot, "int32")
-        return {
-            "k": k,
-            "v": v,
-            "k_out": cache.k,
-            "v_out": cache.v,
-            "k_heads": heads,
-            "v_heads": heads,
-            "slot": slot,
-        }
-
     def rope_and_cache(
-        self, shape: tuple[int, ...], inv_freq: Array | None, pos: Array, scatter: bool, **tensors: Any
-    ) -> None:
-        launch = self.kernel("rope_and_cache", SIZE=shape[3], ROTATE=inv_freq is not None, SCATTER=scatter)
-        launch(
-            (shape[1], shape[0], 1),
-            128,
-            inv_freq=self.tidy(inv_freq, self.wide),
-            pos=self.tidy(pos, "int32"),
-            **tensors,
-        )
+        self, shape: tuple[int, ...], inv_freq: Array | None, pos: Array, *, q: Array | None = None,
+        q_out: Array | None = None, k: Array | None = None, v: Array | None = None, out: KV | None = None,
+    ) -> None:  # fmt: skip
+        """With `v`, `out` is a cache to write at `pos`. Without, its keys only receive the rotated `k`."""
+        q_heads, k_heads, v_heads = (0 if x is None else x.shape[2] for x in (q, k, v))
+        inv_freq, pos = self.tidy(inv_freq, self.wide), self.tidy(pos, "int32")
+        self.kernel("rope_and_cache", SIZE=shape[3], ROTATE=inv_freq is not None, SCATTER=v is not None)(
+            (shape[1], shape[0], 1), 128, inv_freq=inv_freq, pos=pos,
+            q=q, k=k, v=v, q_heads=q_heads, k_heads=k_heads, v_heads=v_heads,
+            q_out=q_out, k_out=out and out.k, v_out=out and out.v, slot=out and self.tidy(out.slot, "int32"),
+        )  # fmt: skip
 
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
@@ -77,15 +66,13 @@ class AttentionOps(KernelOps):
             return super().attend(q, k, v, pos, inv_freq, cache)
         if cache is not None and q.shape[1] == 1:
             return self.flash_decode(q, cache, pos, self.tidy(inv_freq, self.wide), k, v)
-        if cache is None:
-            kv = KV(self.xp.empty(k.shape, self.dtype), v)
-            tensors = {"k": k, "k_out": kv.k, "k_heads": k.shape[2]}
-        else:
-            kv, tensors = cache, self.destination(cache, k, v)
-        if inv_freq is not None:
-            tensors |= {"q": q, "q_out": (q := self.xp.empty(q.shape, self.dtype)), "q_heads": q.shape[2]}
-        self.rope_and_cache(q.shape, inv_freq, pos, cache is not None, **tensors)
-        return self.attention(q, kv, pos)
+        kv = cache or KV(self.xp.empty(k.shape, self.dtype), v)
+        q_out = None if inv_freq is None else self.xp.empty(q.shape, self.dtype)
+        self.rope_and_cache(
+            q.shape, inv_freq, pos, q=None if q_out is None else q, q_out=q_out,
+            k=k, v=v if cache else None, out=kv,
+        )  # fmt: skip
+        return self.attention(q if q_out is None else q_out, kv, pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
         if not self.by_heads(q, kv.k, kv.v):

@@ -37,7 +37,7 @@ class CudaOps(MatrixOps, AttentionOps):
         self.kernel("next_token", TIMESTAMPS=rules.timestamps is not None)(
             (batch, 1, 1), 1024, logits=self.tidy(logits, self.wide), vocabulary=vocabulary, **arguments,
             tokens=rows.output_ids, per_row=per_row, per_token=per_token,
-            top_k=rules.top_k, top_p=1 if rules.top_p is None else rules.top_p,
+            top_k=rules.top_k or 0, top_p=1 if rules.top_p is None else rules.top_p,
             num_candidates=num_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
         )  # fmt: skip
         return (ids, logprobs) if num_candidates else None

@@ -125,4 +125,4 @@ class MatrixOps(KernelOps):
 
 
 def norm_arguments(w: Norm | None) -> dict[str, Any]:
-    return {} if w is None else {"gain": w.gain, "shift": getattr(w, "bias", None), "eps": w.eps}
+    return {"gain": w and w.gain, "shift": getattr(w, "bias", None), "eps": w.eps if w else 0}

@@ -30,26 +30,27 @@ def options(defines: Mapping[str, int]) -> tuple[str, ...]:
 
 @cache
 def packer(name: str, pointer: Callable[[Array], int]) -> Callable[..., bytes]:
-    """A function from keyword arguments to the bytes of the kernel's `Args`. Arrays left out are null."""
+    """A function from keyword arguments to the bytes of the kernel's `Args`. None is a null pointer."""
     body = read(f"{name}.cu").partition("struct Args {")[2].partition("};")[0]
     fields = [
         (field.strip(" *"), "P" if "*" in stars + field else SCALARS.get(kind, "Pqqq"))
         for kind, stars, names in re.findall(r"(\w+)(\**) ([\w ,*]+);", body.replace("const ", ""))
         for field in names.split(",")
     ]
-    pack = struct.Struct("".join(code for _, code in fields) + "0P").pack
+    pack, wanted = struct.Struct("".join(code for _, code in fields) + "0P").pack, dict(fields).keys()
 
     def packed(**arguments: Any) -> bytes:
+        if arguments.keys() != wanted:
+            raise TypeError(f"the {name} kernel lacks or does not take {sorted(arguments.keys() ^ wanted)}")
         values: list[Any] = []
         for field, code in fields:
-            value = arguments.pop(field, None)
+            value = arguments[field]
             if code == "P":
                 values.append(0 if value is None else pointer(value))
             elif code == "Pqqq":
                 values += (0, 0, 0, 0) if value is None else (pointer(value), *value.strides[:3])
             else:
-                values.append(value or 0)
-        assert not arguments, f"{name} takes no {', '.join(arguments)}"
+                values.append(value)
         return pack(*values)
 
     return packed
