@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
+import numpy as np
+
 from ..backend import Ops
 from ..errors import BackendError
 from ..reference.arrays import Array
 from ..reference.sampling import make_masks
+from ..reference.weights import KV
 from .batch import Batch
-from .network import Network
+from .network import Network, layer_views
 from .requests import Job
 
 HEADROOM = 512  # positions that a job can fill before it has to move
@@ -75,6 +78,16 @@ class Batches:
         """What `job.cache` is, or would be if the job stopped now."""
         with self.ops.active():
             return next((batch.cache.export(job) for batch in self.all if job in batch.jobs), job.cache)
+
+    def cross_kv(self, encoded: Sequence[Array]) -> list[KV]:
+        """Each layer's cross-attention keys and values. Those of requests that have just ended are reused."""
+        ops, net = self.ops, self.net
+        for batch in self.all:
+            held = {id(audio): slot for slot, audio in batch.cache.encoded.items()}
+            if (cross := batch.cache.arrays.cross) is not None and all(id(x) in held for x in encoded):
+                return layer_views(ops, cross, np.array([held[id(x)] for x in encoded], np.int32))
+        assert net.cross_kv
+        return list(net.cross_kv(ops, net.weights, ops.xp.stack([ops.asarray(x) for x in encoded])))
 
     def release(self, job: Job) -> None:
         for batch in self.all:

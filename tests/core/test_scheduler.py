@@ -160,6 +160,8 @@ def test_a_retry_reuses_its_windows_cross_attention_keys(model, encoded, monkeyp
 
     with model.scheduler.client(1) as client:
         first, second = finish(client, client.submit(work(encoded)))
+        (held, *_), (made, *_) = (model.scheduler.batches.cross_kv([x]) for x in (encoded, encoded.copy()))
+    assert np.array_equal(held.k[held.slot], made.k) and made.slot is None
     assert calls.count("write_cross_kv") == 1 and first.best.tokens == second.best.tokens
     p = np.exp(model.logits([1, 50], encoded)[1].astype(np.float64))
     assert first.probed == pytest.approx((p / p.sum())[5:8], rel=1e-4)
