@@ -72,13 +72,16 @@ def cluster():
         yield
         return
     # Even with usage reports off, Ray asks the clouds' metadata servers where it runs, unless it finds
-    # this file in its home folder. So its own processes get a home of their own, and the workers yours.
+    # this file in its home folder. So it gets a home of its own, with your packages and caches.
+    yours = {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+        "CUPY_CACHE_DIR": str(Path.home() / ".cupy" / "kernel_cache"),
+    }
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        workers = {"env_vars": dict.fromkeys(["HOME", "USERPROFILE"], str(Path.home()))}
-        with patch.dict(os.environ, HOME=home, USERPROFILE=home, PYTHONUSERBASE=site.getuserbase()):
-            context = ray.init("local", include_dashboard=False, runtime_env=workers)
-        with context:  # shuts the cluster down before the file goes
+        environment = yours | dict(os.environ, HOME=home, USERPROFILE=home)
+        with patch.dict(os.environ, environment), ray.init("local", include_dashboard=False):
             yield
 
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from wcwidth import wcswidth
 
-from .words import MAX_SECONDS, Timed
+from .words import MAX_SECONDS, UNSPACED, Timed
 
 MIN_SECONDS = 0.834  # five sixths, to the next millisecond
 READING_SPEED = 20  # characters a second
 GAP = 0.084  # seconds between cues: two frames of film
 MAX_LEAD = 0.5  # seconds by which a cue may come before its speech, if it needs the time
-SENTENCE_END = re.compile(r"[.!?。！？؟।]\W*$")
-CLAUSE_END = re.compile(r"[,;:…—–،؛、，；：]\W*$")
+SENTENCE_END = re.compile(r"[.!?。！？؟।]\W{0,4}$")
+CLAUSE_END = re.compile(r"[,;:…—–،؛、，；：]\W{0,4}$")
 ABBREVIATION = re.compile(r"\W*([A-HJ-Z]|Mrs?|Ms|Mme|Dr|Prof|St|Sra?|Nr|vs|e\.g|i\.e|z\.B)\.")
 
 # Costs. A break between sentences is free, and a break of lines costs half as much as a break of cues.
@@ -43,10 +43,12 @@ def break_costs(words: Sequence[Timed], segment_starts: Container[int]) -> list[
         for i in range(first + 1, last):
             if CLAUSE_END.search(texts[i - 1]):
                 cost = AFTER_CLAUSE
-            elif wcswidth(texts[i - 1].rstrip(".")) <= 3:
+            elif UNSPACED.search(texts[i]):  # a Chinese particle belongs with what comes before it
+                cost = AFTER_SHORT_WORD if len(texts[i]) == 1 else MID_PHRASE
+            elif len(texts[i - 1].rstrip(".")) <= 3:
                 cost = AFTER_SHORT_WORD
             else:
-                cost = BEFORE_SHORT_WORD if wcswidth(texts[i]) <= 3 else MID_PHRASE
+                cost = BEFORE_SHORT_WORD if len(texts[i]) <= 3 else MID_PHRASE
             cost = min(cost, AFTER_SEGMENT) if i in segment_starts else cost
             pause = max(words[i].start - words[i - 1].end, 0)
             costs[i] = cost / (1 + 3 * pause) + STRANDED * (min(i - first, last - i) <= 2)

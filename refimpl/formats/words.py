@@ -10,7 +10,7 @@ from icu4py.breakers import LineBreaker
 from wcwidth import wcswidth
 
 SegmentDict: TypeAlias = Mapping[str, Any]  # a `Segment`, or a plain dictionary that a user put in its place
-CONTROL = re.compile(r" *[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]+ *")
+CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
 # Scripts with no spaces between words: Thai to Burmese, Khmer, Chinese and Japanese.
 UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]")
 # ICU's rules. The first keeps whole the words of those scripts, and a Japanese word with its particles.
@@ -26,7 +26,7 @@ class Timed(NamedTuple):
 
 
 def one_line(text: str) -> str:
-    return CONTROL.sub(" ", text)
+    return re.sub(f"(?<! ) *[{CONTROLS}][ {CONTROLS}]*", " ", text)
 
 
 def checksum(text: str) -> int:

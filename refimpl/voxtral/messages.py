@@ -119,7 +119,7 @@ def read_call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError:
+        except (ValueError, RecursionError):
             arguments = function["arguments"]
     return {"name": string(function, "name"), "arguments": arguments, "id": string(call, "id")}
 

@@ -24,7 +24,7 @@ def between(tekken: Tekken, name: str, tokens: list[int]) -> list[int]:
 def as_json(tekken: Tekken, value: Any) -> list[int]:
     try:
         text = json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"tools and their arguments must be JSON ({error})") from error
     return tekken.encode(text)
 

@@ -49,7 +49,7 @@ def read_calls(text: str) -> list[dict[str, Any]]:
             }
             for call in json.loads(text)
         ]
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return []
 
 

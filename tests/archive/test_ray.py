@@ -56,7 +56,7 @@ def ray(loopback_only, monkeypatch, tmp_path):
     def checked_init(address, **options):
         assert Path.home() != tmp_path and (Path.home() / "ray_bootstrap_config.yaml").read_text()
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
-        assert options["runtime_env"]["env_vars"]["HOME"] == str(tmp_path)
+        assert not os.environ["XDG_CACHE_HOME"].startswith(str(Path.home()))
         small = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 100 << 20}
         return init(address, **options, **small, _node_ip_address="127.0.0.1", _temp_dir=folder)
 

@@ -12,7 +12,7 @@ import soundfile
 
 import refimpl
 from refimpl.voxtral.clips import Clip, rows_for
-from refimpl.voxtral.messages import read_tool, read_turns
+from refimpl.voxtral.messages import read_call, read_tool, read_turns
 from refimpl.voxtral.prompts import chat_prompt, transcription_prompt
 from refimpl.voxtral.tekken import Tekken
 
@@ -161,3 +161,13 @@ def test_a_wrong_tokenizer_file(folder, tmp_path, change, cause):
     path.write_text(json.dumps(data))
     with pytest.raises(refimpl.CheckpointError, match=cause):
         refimpl.load(path.parent, "cpu").chat("Hi")
+
+
+def test_deeply_nested_json_is_refused_or_kept_as_text(model):
+    nested = {}
+    for _ in range(100_000):
+        nested = {"a": nested}
+    with pytest.raises(refimpl.InputError, match="must be JSON"):
+        model.chat_prompt("Hi", [{"function": {"name": "f", "parameters": nested}}])
+    call = {"id": "a" * 9, "function": {"name": "f", "arguments": "[" * 100_000}}
+    assert read_call(call)["arguments"] == "[" * 100_000
