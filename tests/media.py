@@ -22,6 +22,14 @@ CONTAINERS = {  # FFmpeg's muxer and encoder
     "flv": ("flv", "aac"),
     "wma": ("asf", "wmav2"),
     "ac3": ("ac3", "ac3"),
+    "eac3": ("eac3", "eac3"),
+    "mp2": ("mp2", "mp2"),
+    "mka": ("matroska", "flac"),
+    "oga": ("ogg", "flac"),
+    "mov": ("mov", "pcm_s16le"),
+    "wv": ("wv", "wavpack"),
+    "tta": ("tta", "tta"),
+    "au": ("au", "pcm_s16be"),
 }
 SOUNDFILE = {"wav": "PCM_16", "flac": "PCM_16", "ogg": "VORBIS", "aiff": "PCM_16", "caf": "PCM_24"}
 SOUNDFILE |= {"rf64": "PCM_16", "w64": "PCM_16"}
@@ -53,9 +61,13 @@ def encode(kind, samples, rate, *, video=0, delay=0, tracks=1, options=None, qua
     muxer, codec = CONTAINERS[kind]
     planes = np.ascontiguousarray(np.atleast_2d(samples.T), np.float32)
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(planes)]
+    if codec == "libmp3lame" and len(planes) == 2:  # or PyAV 19.2's LAME fails to flush at 44.1 kHz
+        quality = {"reservoir": "0"}
     with av.open(file, "w", muxer, options=options) as out:
         if video:
-            pictures = out.add_stream("mpeg2video" if kind in ("ts", "mpg") else "mpeg4", 25)
+            pictures = out.add_stream(
+                {"ts": "mpeg2video", "mpg": "mpeg2video", "flv": "flv"}.get(kind, "mpeg4"), 25
+            )
             pictures.codec_context.width = pictures.codec_context.height = 32
         streams = [out.add_stream(codec, rate, layout=layout, options=quality) for _ in range(tracks)]
         for stream in streams:
@@ -66,13 +78,9 @@ def encode(kind, samples, rate, *, video=0, delay=0, tracks=1, options=None, qua
             picture.pts = i
             packets += pictures.encode(picture)
         for i, stream in enumerate(streams):  # only the first track has sound
-            for start in range(0, planes.shape[1], 16384):  # PyAV 19.2 fails on some far longer frames
-                frame = av.AudioFrame.from_ndarray(
-                    planes[:, start : start + 16384] * (i == 0), "fltp", layout
-                )
-                frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), delay * rate + start
-                packets += stream.encode(frame)
-            packets += stream.encode()
+            frame = av.AudioFrame.from_ndarray(planes * (i == 0), "fltp", layout)
+            frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), delay * rate
+            packets += [*stream.encode(frame), *stream.encode()]
         packets += pictures.encode() if video else []
         out.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
     return file.getvalue()

@@ -1,61 +1,94 @@
-"""Decodes any file that FFmpeg knows, through PyAV, to blocks of 16 kHz mono float32."""
+"""Decodes any file that FFmpeg knows, through PyAV, to blocks of 16 kHz float32."""
 
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
 
 from ..errors import InputError
-from .joins import split
-from .parts import opened
-from .recording import Decoded
+from .container import HEADER, NoAudioError, after_tags, find_header, open_container
+from .recording import MAX_DURATION, Decoded
 from .resampling import resampled
-from .samples import SAMPLE_RATE, Mixer, Samples, to_float
+from .samples import SAMPLE_RATE, Block, Mixer, to_float
+from .source import Part, opened
 from .timeline import Timeline
-from .track import NoAudioError, frames_of, lacks_audio
+from .track import MOST_TAGS, Track
 
 BLOCK = 4  # seconds. Packets are so short that numpy's overhead on each would exceed their decoding.
+LIVE_BLOCK = 0.1
+FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+GROUP = 8  # a file's blocks are passed on in groups, since each costs a turn at the GIL
 
 
 def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) -> Decoded:
-    timeline = Timeline(name)
-    try:
-        with opened(audio, name) as whole:
-            parts, failures = split(whole), []
-            for part in parts:
-                try:
-                    yield from resampled(blocks(frames_of(part, timeline)))
-                except NoAudioError as error:
-                    failures.append(error)
-                    if part.size > 1024:  # less is a stray tag
-                        timeline.lose(0)
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror or error}") from error
-    if failures and not timeline.now:
-        raise InputError(f"{name}: {failures[0]}") from failures[0]
+    timeline, failure = Timeline(), None
+    with opened(audio, name, live) as part:
+        while True:  # once for each of the files that were joined
+            part = part if raw else after_tags(part)
+            try:
+                track = open_track(part, timeline, raw)
+                with track.container as container:
+                    if (count := len(container.streams.audio)) > 1:
+                        which = container.streams.audio.index(track.stream) + 1
+                        yield UserWarning(f"{name}: of its {count} audio tracks, number {which} is read")
+                    if container.duration and part.size:
+                        yield timeline.now + container.duration / av.time_base
+                    samples = resampled(
+                        blocks(track.frames(name, max_duration), LIVE_BLOCK if live else BLOCK)
+                    )
+                    yield from samples if live else grouped(samples)
+                end = track.next_file or part.size
+            except NoAudioError as error:
+                failure, end = failure or error, find_header(part, 1, part.size) or part.size
+                if end > MOST_TAGS or HEADER.match(part.peek(0, 32)) or (end > 1024 and not timeline.now):
+                    timeline.lose(0)
+            if raw or end >= part.size:
+                break
+            part = part.cut(end)
+    if failure and not timeline.now:
+        raise InputError(f"{name}: {failure}") from failure
     if timeline.losses:
-        yield UserWarning(timeline.report())
+        yield UserWarning(f"{name}: {timeline.report()}")
+
+
+def open_track(part: Part, timeline: Timeline, raw: bool) -> Track:
+    if raw:
+        return Track(part, open_container(part, "s16le", sample_rate=str(SAMPLE_RATE)), timeline)
+    track = Track(part, open_container(part), timeline)
+    # FFmpeg runs on from these into the next file without a sign, so that is looked for beforehand.
+    kind, stated, duration = track.kind, track.stated, (track.container.duration or 0) / av.time_base
+    runs_on = (
+        kind in ("flac", "au") or (kind == "wav" and not stated) or (kind == "mp3" and 0 < stated != duration)
+    )
+    if runs_on and (end := find_header(part, 1, part.size, FLAC if kind == "flac" else HEADER)):
+        track.container.close()
+        return open_track(part.cut(0, end), timeline, raw)
+    return track
 
 
 def fault_in(path: str) -> InputError | None:
-    """Why a file holds no audio, if its headers show that. Nothing is decoded."""
+    """Why a file gives no audio, if its start shows that."""
     try:
-        with opened(path, path) as whole:
-            if (cause := lacks_audio(whole)) and all(map(lacks_audio, split(whole))):
-                return InputError(f"{path}: {cause}")
+        next(decode(path, path, MAX_DURATION, False, False), None)
     except InputError as error:
         return error
-    except OSError as error:
-        return InputError(f"{path}: {error.strerror or error}")
     return None
 
 
-def blocks(frames: Iterable[av.AudioFrame | float]) -> Iterator[tuple[int, Samples]]:
-    """Mono blocks with their rate, which may change midway. A number stands for seconds of silence."""
+def grouped(blocks: Iterator[Block]) -> Iterator[Block]:
+    while group := list(islice(blocks, GROUP)):
+        rows = max(map(len, group))
+        yield np.hstack([x if len(x) == rows else np.pad(x, [(0, 1), (0, 0)]) for x in group])
+
+
+def blocks(frames: Iterable[av.AudioFrame | float], seconds: float) -> Iterator[tuple[int, Block]]:
+    """Mixed blocks with their rate, which may change midway. A number stands for seconds of silence."""
     fifo, mix, rate = av.AudioFifo(), Mixer(), SAMPLE_RATE
 
-    def drain() -> Iterator[tuple[int, Samples]]:
+    def drain() -> Iterator[tuple[int, Block]]:
         if fifo.samples and (block := fifo.read()):
             x = to_float(block.to_ndarray())
             yield rate, mix(x if block.format.is_planar else x.reshape(block.samples, -1).T, rate)
@@ -74,6 +107,6 @@ def blocks(frames: Iterable[av.AudioFrame | float]) -> Iterator[tuple[int, Sampl
             fifo = av.AudioFifo()
             fifo.write(frame)
         rate = frame.sample_rate
-        if fifo.samples >= BLOCK * rate:
+        if fifo.samples >= seconds * rate:
             yield from drain()
     yield from drain()

@@ -1,4 +1,4 @@
-"""Where a recording's samples are kept: in memory up to a minute, and then in temporary files."""
+"""Where a recording's samples are kept: in memory up to half a minute, and then in temporary files."""
 
 import tempfile
 from contextlib import suppress
@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import InputError
 from .samples import Block, Samples
 
-IN_MEMORY = 1 << 20  # samples
+IN_MEMORY = 1 << 19  # samples
 
 
 class Spool:
@@ -62,3 +62,5 @@ class Spool:
         for file in self.files:
             with suppress(OSError):  # on a full disk, closing tries the failed write again
                 file.close()
+
+    __del__ = close

@@ -4,7 +4,8 @@ from typing import Any
 
 import av
 
-from .parts import Part
+from .container import kind_of
+from .source import Part
 
 JITTER = 0.1  # seconds by which sound timestamps may stray from the count of samples
 NOTICEABLE = 0.25  # a shorter gap is no sign of damage by itself
@@ -15,8 +16,8 @@ TAGS = (b"TAG", b"APETAGEX", b"LYRICS", b"ID3", b"3DI")
 class Timeline:
     """The seconds read so far, over all the parts of a file, and the places where audio was lost."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.now, self.spare = name, 0.0, MOST_SILENCE
+    def __init__(self) -> None:
+        self.now, self.spare = 0.0, MOST_SILENCE
         self.losses: list[tuple[float, float]] = []
 
     def lose(self, seconds: float) -> None:
@@ -26,37 +27,40 @@ class Timeline:
     def report(self) -> str:
         places = [f"at {a:.1f} s" if b - a < 0.1 else f"from {a:.1f} to {b:.1f} s" for a, b in self.losses]
         more = f" and in {len(places) - 5} more places" * (len(places) > 5)
-        return f"{self.name}: audio is damaged or missing {', '.join(places[:5])}{more}; the rest was read"
+        return f"audio is damaged or missing {', '.join(places[:5])}{more}; the rest was read"
 
 
 class StampClock:
     """Keeps to the container's timestamps, as a player does: subtitles must fit the pictures."""
 
-    def __init__(self, timeline: Timeline, container: Any, kind: str, end: float | None) -> None:
-        self.start = (container.start_time or 0) / av.time_base
-        self.timeline, self.end, self.failed = timeline, end, False
-        self.timestamp_begin = timeline.now - self.start  # where timestamp 0 lies on the timeline
+    def __init__(self, timeline: Timeline, part: Part, container: Any) -> None:
+        self.start, kind = (container.start_time or 0) / av.time_base, kind_of(container)
+        self.timeline, self.failures, self.started = timeline, 0, False
+        self.origin = timeline.now - self.start  # where timestamp 0 lies on the timeline
         self.exact = kind == "flac"
         self.longest = 60 if kind in ("mpegts", "mpeg") else MOST_SILENCE  # broadcast clocks may jump
-        self.started = False
         # These count from zero. A later start is a piece cut from a longer file, or else the first
         # packets are lost: then about so many bytes come before the first good one.
         late = kind in ("flac", "matroska", "ogg") and self.start > NOTICEABLE and container.duration
-        self.lost_bytes = self.start * container.size * av.time_base / container.duration if late else 0
+        self.lost_bytes = self.start * part.size * av.time_base / container.duration if late else 0
+
+    def in_step(self, packet: Any, frames: list[Any]) -> bool:
+        gap = 0.0 if (time := frames[0].time) is None else self.origin + time - self.timeline.now
+        return not self.failures and abs(gap) < JITTER
 
     def gap_before(self, packet: Any, frames: list[Any]) -> float:
         timeline, time = self.timeline, frames[0].time
         if not self.started and 0 < self.lost_bytes < 2 * ((packet.pos or 0) + packet.size):
-            self.timestamp_begin, self.failed = self.timestamp_begin + self.start, True
+            self.origin, self.failures = self.origin + self.start, 1
             # FLAC's parser joins the frames before the damage to the one after it, and stamps all as that.
             time = time and time - sum(frame.samples / frame.sample_rate for frame in frames[:-1])
-        gap = 0.0 if time is None else self.timestamp_begin + time - timeline.now
-        damaged, started = self.failed or self.exact, self.started
-        self.failed, self.started = False, True
+        gap = 0.0 if time is None else self.origin + time - timeline.now
+        damaged, started = self.failures or self.exact, self.started
+        self.failures, self.started = 0, True
         if -1 < gap < (0.005 if damaged else JITTER):
             return 0.0
         if not 0 < gap <= min(self.longest, timeline.spare):  # a new clock, as where streams were joined
-            self.timestamp_begin -= gap
+            self.origin -= gap
             if gap > 0 and started:
                 timeline.lose(0)
             return 0.0
@@ -65,18 +69,18 @@ class StampClock:
         timeline.spare -= gap
         return gap
 
-    def missing(self) -> float:
-        return self.timestamp_begin + self.end - self.timeline.now if self.end else 0.0
-
 
 class ByteClock:
     """Bare frames have no timestamps, so lost bytes are timed at the mean bit rate so far."""
 
-    def __init__(self, timeline: Timeline, part: Part, tick: float) -> None:
-        self.tick = tick  # seconds
-        self.timeline, self.part, self.failed = timeline, part, False
-        self.end = 0  # of the last good frame
+    def __init__(self, timeline: Timeline, part: Part, container: Any) -> None:
+        self.timeline, self.part, self.failures = timeline, part, 0
+        self.tick = float(container.streams.audio[0].time_base)
+        self.origin, self.end = timeline.now, 0  # `end` is the byte after the last good frame
         self.bytes, self.seconds = 0, 0.0  # in good frames
+
+    def in_step(self, packet: Any, frames: list[Any]) -> bool:
+        return bool(packet.pos == self.end)
 
     def gap_before(self, packet: Any, frames: list[Any]) -> float:
         if packet.pos is None:
@@ -84,16 +88,10 @@ class ByteClock:
         size = len(bytes(packet).lstrip(b"\0"))  # the MP3 decoder skips zeros without a word
         self.bytes += size
         self.seconds += (packet.duration or 0) * self.tick or frames[0].samples / frames[0].sample_rate
-        gap = self.duration_to(packet.pos + packet.size - size) if self.end or self.failed else 0.0
+        lost, gap = packet.pos + packet.size - size - self.end, 0.0
+        if lost > 0 and (self.end or self.failures) and not self.part.peek(self.end, 8).startswith(TAGS):
+            gap = lost * self.seconds / max(self.bytes, 1)
         if gap > (0.01 if self.end else NOTICEABLE):  # a captured stream starts with part of a frame
             self.timeline.lose(gap)
         self.end = packet.pos + packet.size
         return gap
-
-    def duration_to(self, position: int) -> float:
-        if position <= self.end or not self.bytes or self.part.peek(self.end, 8).startswith(TAGS):
-            return 0.0
-        return (position - self.end) * self.seconds / self.bytes
-
-    def missing(self) -> float:
-        return self.duration_to(self.part.size)

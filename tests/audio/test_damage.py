@@ -10,6 +10,7 @@ from refimpl import InputError
 from refimpl.audio import read, timeline
 
 KINDS = ["mp3", "aac", "ac3", "flac", "opus", "m4a", "mkv", "ts", "avi"]
+STATED = ["wav", "rf64", "w64", "aiff", "caf", "au", "mp3", "flac", "mkv", "webm", "avi", "flv", "wma", "wv"]
 
 
 @cache
@@ -46,7 +47,7 @@ def test_times_after_a_damaged_start_stay_right(kind):
     assert beep_time(samples, 11) == pytest.approx(11.5, abs=0.15)
 
 
-@pytest.mark.parametrize("kind", ["wav", "aiff", "mp3", "flac", "opus", "mkv", "faststart"])
+@pytest.mark.parametrize("kind", [*STATED, "opus", "faststart"])
 def test_a_truncated_file_gives_its_start(kind):
     if kind == "faststart":
         data = encode("mp4", signal(12), 16000, options={"movflags": "frag_keyframe+empty_moov"})
@@ -56,6 +57,13 @@ def test_a_truncated_file_gives_its_start(kind):
     assert place == pytest.approx(len(samples) / 16000, abs=0.1)
     assert 5.5 < place < 7.2
     assert beep_time(samples, 4) == pytest.approx(4.5, abs=0.07)
+
+
+@pytest.mark.parametrize("kind", ["flv", "wma", "avi", "mkv"])
+def test_a_truncated_video_is_reported(kind):
+    data = encode(kind, signal(12, 44100), 44100, video=12)
+    with pytest.warns(UserWarning, match=r"missing from [56]\.\d to 1[12]\.\d s"):
+        read(data[: len(data) // 2])
 
 
 def test_an_unreadable_file_among_joined_ones():

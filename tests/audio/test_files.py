@@ -1,16 +1,19 @@
 import io
+import itertools
 import os
 import socket
 import threading
 from functools import cache
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 import soundfile
 from media import CONTAINERS, SOUNDFILE, beep_time, encode, signal
 
 from refimpl import InputError
-from refimpl.audio import read
+from refimpl.audio import Recording, read
 
 pytestmark = pytest.mark.filterwarnings("error")  # a sound file gives no warning
 KINDS = [*SOUNDFILE, *CONTAINERS]
@@ -88,19 +91,32 @@ def half(kind, which):
     return encode(kind, signal(4, 48000).reshape(2, -1)[which], 48000)
 
 
-@pytest.mark.parametrize("first", ["wav", "rf64", "w64", "aiff", "m4a", "mkv", "avi", "flac", "opus", "mp3"])
+@pytest.mark.parametrize("first", [kind for kind in KINDS if kind not in ("mp4", "mp2", "eac3", "au", "mpg")])
 def test_joined_files_of_different_kinds(first):
-    unmarked = [] if first in ("flac", "opus", "mp3") else ["aac", "ts"]  # these state no size
-    for second in ["wav", "mp3", "flac", "opus", "m4a", "webm", *unmarked]:
+    for second in ["wav", "mp3", "flac", "opus", "m4a", "webm", "aac", "ts"]:  # the last two have no header
         samples = read(half(first, 0) + half(second, 1))
-        assert [beep_time(samples, s) for s in range(4)] == pytest.approx(np.arange(4) + 0.5, abs=0.15)
-        assert len(samples) / 16000 == pytest.approx(4, abs=0.2)
+        assert [beep_time(samples, s) for s in (1, 2)] == pytest.approx([1.5, 2.5], abs=0.15), second
+        assert len(samples) / 16000 == pytest.approx(4, abs=0.2), second
 
 
-@pytest.mark.parametrize("first", ["flac", "opus", "mp3", "caf", "flv", "wma", "ts", "mpg"])
-def test_a_joined_file_that_cannot_be_found_is_reported(first):
-    with pytest.warns(UserWarning, match=r"missing (at|from) 2\.[01]"):
-        read(half(first, 0) + half("aac", 1) * 8)
+@pytest.mark.parametrize("kind", ["mp4", "mkv", "avi", "ts", "flv", "wma"])
+def test_joined_videos(kind):
+    assert len(read(encode(kind, signal(3), 16000, video=3) * 2)) / 16000 == pytest.approx(6, abs=0.3)
+
+
+def test_joined_wavs_that_were_written_to_a_pipe():
+    def piped(data):
+        return data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:]
+
+    samples = read(piped(encode("wav", PCM, 16000)) + piped(half("wav", 1)))
+    assert np.array_equal(samples, np.r_[PCM / 32768, read(half("wav", 1))])
+
+
+@pytest.mark.parametrize("first", ["flac", "opus", "mp3", "caf", "flv", "wma", "ts", "m4a", "mkv"])
+def test_what_follows_a_file_and_cannot_be_read_is_reported(first):
+    for rest in (half("m4a", 1)[:3000], b"An unknown format. " * 5000):
+        with pytest.warns(UserWarning, match=r"missing (at|from) (1\.9|2\.[01])"):
+            read(half(first, 0) + rest)
 
 
 def test_what_a_file_holds_is_not_taken_for_a_joined_file():
@@ -193,19 +209,33 @@ def test_folders_devices_and_text_files(tmp_path):
             read(audio)
 
 
+PLAYLISTS = [
+    "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{}\n#EXT-X-ENDLIST\n",
+    "#EXTM3U\n#EXT-X-STREAM-INF:BANDWIDTH=1\n{}\n",
+    "ffconcat version 1.0\nfile {}\n",
+]
+
+
 def test_nothing_but_the_named_local_file_is_opened(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.ts").write_bytes(encode("ts", signal(2), 16000))
+    (tmp_path / "list.m3u8").write_text(PLAYLISTS[2].format("other.ts"))
+    with av.open("list.m3u8") as unguarded:
+        assert next(unguarded.decode(audio=0))
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/other.ts"
         for target in (url, "file:other.ts", "concat:other.ts|other.ts"):
             with pytest.raises(InputError, match="no such file"):
                 read(target)
-        hls = "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{}\n#EXT-X-ENDLIST\n"
-        for playlist in (hls.format(url), hls.format("other.ts"), "ffconcat version 1.0\nfile other.ts\n"):
-            (tmp_path / "list.m3u8").write_text(playlist)
+        for playlist, target in itertools.product(PLAYLISTS, [url, "other.ts", tmp_path / "other.ts"]):
+            (tmp_path / "list.m3u8").write_bytes(data := playlist.format(target).encode())
+            with open("list.m3u8", "rb") as named:
+                for audio in ("list.m3u8", data, named):
+                    with pytest.raises(InputError):
+                        read(audio)
             with pytest.raises(InputError):
-                read("list.m3u8")
+                len(Recording(SimpleNamespace(read=io.BytesIO(data).read), live=True))
+            assert np.array_equal(read(half("m4a", 0) + data), read(half("m4a", 0)))
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
