@@ -74,11 +74,8 @@ class Outputs:
     def target(self, item: Input, format: str, overwrite: bool, new_hash: str = "") -> Path:
         """Where to write now: beside any file that is another's, edited or read-only, unless `overwrite`."""
         for path in self.paths(item, format):
-            ours = {
-                new_hash,
-                *(() if is_read_only(path) else self.hashes.get((path, self.sources[item]), ())),
-            }
-            if overwrite or not os.path.lexists(path) or hash_of(path) in ours:
+            ours = set() if is_read_only(path) else self.hashes.get((path, self.sources[item]), set())
+            if overwrite or not os.path.lexists(path) or hash_of(path) in ours | {new_hash}:
                 break
             cause = "is read-only" if is_read_only(path) else "may hold your own work"
             warnings.warn(f"{path} {cause}, so it is kept; --overwrite replaces it", stacklevel=2)

@@ -143,9 +143,8 @@ def run(args: argparse.Namespace) -> int:
         args.refuse("give an audio file, a folder, or - for standard input")
     if "-" in args.audio and sys.stdin.isatty():
         raise InputError("-: standard input is a terminal; pipe audio into it")
-    decoding, voxtral, layout = (
-        {k: getattr(args, k) for k in g if k in args} for g in (DECODING, VOXTRAL, LAYOUT)
-    )
+    given = vars(args)
+    decoding, voxtral, layout = ({k: given[k] for k in g if k in given} for g in (DECODING, VOXTRAL, LAYOUT))
     whisper_options(**decoding)
     for name, value in voxtral.items():
         number(name, value, 1)
