@@ -119,6 +119,17 @@ def test_only_given_options_are_passed_and_no_file_is_swallowed(line, options, p
     assert (parrot.heard, parrot.options) == (["a.ogg", "b.ogg"], options)
 
 
+def test_switches_that_openai_whisper_has_only_in_python():
+    args = cli.parse(["transcribe", "--no-vad", "a.ogg", "--without_timestamps", "--suppress-blank", "False"])
+    assert (args.audio, args.vad, args.without_timestamps, args.suppress_blank) == (
+        ["a.ogg"],
+        False,
+        True,
+        False,
+    )
+    assert cli.parse(["transcribe", "--vad", "a.ogg"]).vad and "vad" not in cli.parse(["transcribe", "a.ogg"])
+
+
 @pytest.mark.parametrize(("gpu", "model"), [(False, "base"), (True, "large-v3-turbo")])
 def test_the_default_model_is_named(gpu, model, parrot, run, monkeypatch):
     monkeypatch.setattr(transcribing, "open_backend", lambda *_: SimpleNamespace(on_gpu=gpu, name="it"))

@@ -46,4 +46,8 @@ def test_one_input_is_not_taken_for_many(whisper_tiny, audios):
 def test_threads_share_one_model(whisper_tiny, alone):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda clip: whisper_tiny.transcribe(clip, language="en"), CLIPS * 2))
-    assert results == alone * 2
+    for result, expected in zip(results, alone * 2, strict=True):
+        for a, b in zip(result.segments, expected.segments, strict=True):
+            # Threads share batches, whose size changes the last bits of the scores.
+            scores = {key: pytest.approx(b[key], abs=1e-5) for key in ("avg_logprob", "no_speech_prob")}
+            assert a == b | scores
