@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..diagnosis import diagnose
     from ..registry import backend_names, open_backend
+    from ..testing.doctor import CHECKS, case_for, measure, title
 
     # Whisper computes in float16 and the others in bfloat16, where the backend makes a difference.
     opened = [open_backend(args.backend, args.dtype)]
@@ -26,12 +26,11 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     for ops in opened:
         print(f"\nEach op in {ops.dtype} against the numpy reference (relative error):")
-        for finding in diagnose(ops):
-            verdict = "ok  " if finding.ok else "FAIL"
-            print(
-                f"  {verdict} {finding.name:<40} {finding.error:.1e} of {finding.tolerance:.1e}", flush=True
-            )
-            failures += not finding.ok
+        for op, pinned in CHECKS:
+            error, allowed = measure(ops, op, case_for(ops, op, **pinned))
+            verdict = "ok  " if error <= allowed else "FAIL"
+            print(f"  {verdict} {error:.1e} of {allowed:.1e}  {title(op, pinned)}", flush=True)
+            failures += error > allowed
     print(
         f"\n{failures} checks failed; do not trust this backend here." if failures else "\nAll checks passed."
     )

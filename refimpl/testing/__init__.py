@@ -1,20 +1,19 @@
-"""Property tests for a port: one function, or a whole backend. It needs the `testing` extra.
+"""Property tests for a port: one function, or a whole backend.
 
 testing.check("rms_norm", lambda x, gain, eps: my_rms_norm(x, gain, eps), dtype="float16")
 testing.check_backend(MyOps())
 """
 
 from collections.abc import Callable
-from typing import Any
-
-from hypothesis import HealthCheck, Phase, given, settings
+from itertools import product
 
 from ..backend import Ops, as_dtype
+from ..checks import whole
 from ..errors import InputError
 from . import strategies
+from .cases import draw
 from .plain import Plain
-from .properties import PROPERTIES, Property, Subject
-from .strategies import Case
+from .properties import PROPERTIES, Subject
 from .tolerance import assert_close, tolerance
 
 __all__ = ["OPS", "PROPERTIES", "Plain", "assert_close", "check", "check_backend", "strategies", "tolerance"]
@@ -29,7 +28,7 @@ def known(op: str) -> str:
     return op
 
 
-def check(op: str, function: Callable[..., Any], dtype: str = "float32", examples: int = 25) -> None:
+def check(op: str, function: Callable[..., object], dtype: str = "float32", examples: int = 25) -> None:
     """Run every property of `op` on a function of numpy arrays. A failure raises AssertionError.
 
     The function takes the arguments of `Plain`'s method of that name, and computes in `dtype`.
@@ -37,31 +36,18 @@ def check(op: str, function: Callable[..., Any], dtype: str = "float32", example
     if dtype not in FLOATS:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(FLOATS)}")
     subject = Subject(known(op), function, as_dtype(dtype))
-
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate, Phase.shrink],
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(case=getattr(strategies, op)(dtype))
-    def run(holds: Property, case: Case) -> None:
-        holds(subject, case)
-
-    for holds in PROPERTIES[op]:
+    cases = [draw(op, dtype, seed) for seed in range(whole("examples", examples, 1))]
+    for holds, case in product(PROPERTIES[op], sorted(cases, key=lambda case: case.size)):
         try:
-            run(holds)
-        except AssertionError as error:
-            claim = holds.__name__.replace("_", " ")
-            error.args = (f'{op} in {dtype} fails "{claim}": {error}',)
+            holds(subject, case)
+        except Exception as error:
+            if isinstance(error, AssertionError):
+                error.args = (f'{op} in {dtype} fails "{holds.__name__.replace("_", " ")}": {error}',)
+            error.add_note(f"The smallest case that fails is {case}")
             raise
 
 
 def check_backend(ops: Ops, *names: str, examples: int = 25) -> None:
     """`check` the named ops of a backend, or all of them, in the backend's own dtype."""
-    plain = Plain(ops)
     for op in names or OPS:
-        check(op, getattr(plain, known(op)), ops.dtype.name, examples)
+        check(op, getattr(Plain(ops), known(op)), ops.dtype.name, examples)

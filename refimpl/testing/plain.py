@@ -3,23 +3,28 @@
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from itertools import pairwise
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from ..backend import Ops
+from ..engine.network import layer_views
 from ..engine.rows import FIELDS, unpack
 from ..reference import mel
 from ..reference.arrays import Array
-from ..reference.sampling import Masks, Rules
+from ..reference.sampling import Rules, make_masks
 from ..reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
+from .oracles import step_results
+
+P = ParamSpec("P")
 
 
-def on_backend(method: Callable[..., Array]) -> Callable[..., Array]:
+def on_backend(method: Callable[Concatenate["Plain", P], Array]) -> Callable[Concatenate["Plain", P], Array]:
     @wraps(method)
-    def run(self: "Plain", *args: Any, **kwargs: Any) -> Array:
+    def run(self: "Plain", /, *args: P.args, **kwargs: P.kwargs) -> Array:
         with self.ops.active():
-            return self.ops.to_numpy(self.ops.widen(method(self, *args, **kwargs)))
+            return self.get(method(self, *args, **kwargs))
 
     return run
 
@@ -30,28 +35,30 @@ class Plain:
 
     def exact(self, x: Array | None) -> Any:
         """Integers, and floats that stay in the type of sums."""
-        if x is None:
-            return None
-        return self.ops.asarray(x if x.dtype.kind == "i" else x.astype(self.ops.wide))
+        return None if x is None else self.ops.asarray(x if x.dtype.kind == "i" else x.astype(self.ops.wide))
 
     def put(self, x: Array | None) -> Any:
         return None if x is None else self.ops.narrow(self.exact(x))
 
+    def get(self, x: Array) -> Array:
+        return self.ops.to_numpy(self.ops.widen(x))
+
     def matrix(self, weight: Array, bias: Array | None = None, scale: Array | None = None) -> Linear:
+        """A convolution's [out, in, taps] becomes [out, taps * in]."""
+        weight = weight.swapaxes(1, -1).reshape(len(weight), -1)
         stays = weight.itemsize < self.ops.dtype.itemsize
         return Linear(
             self.ops.asarray(weight) if stays else self.put(weight), self.put(bias), self.exact(scale)
         )
 
     def norm(self, gain: Array, bias: Array | None, eps: float = 1e-5) -> Norm:
-        return (
-            RMSNorm(self.put(gain), eps) if bias is None else LayerNorm(self.put(gain), self.put(bias), eps)
-        )
+        gain = self.put(gain)
+        return RMSNorm(gain, eps) if bias is None else LayerNorm(gain, self.put(bias), eps)
 
-    def cache(self, k: Array, v: Array, slot: Array | None) -> KV:
-        cache = self.ops.new_cache(1, *k.shape)
-        cache[0, 0], cache[0, 1] = self.put(k), self.put(v)
-        return KV(cache[0, 0], cache[0, 1], self.exact(slot))
+    def cache(self, k: Array, v: Array, slot: Array) -> KV:
+        cache, mutable = self.ops.new_cache(1, *k.shape), Plain(self.ops.mutable)
+        cache[0, 0], cache[0, 1] = mutable.put(k), mutable.put(v)
+        return layer_views(self.ops, cache, slot)[0]
 
     @on_backend
     def activate(self, x: Array, act: Activation) -> Array:
@@ -79,9 +86,18 @@ class Plain:
         return self.ops.linear(self.put(x), self.matrix(weight, bias))
 
     @on_backend
-    def conv1d(self, x: Array, weight: Array, bias: Array, stride: int) -> Array:
-        taps_first = weight.swapaxes(1, 2).reshape(len(weight), -1)
-        return self.ops.conv1d(self.put(x), self.matrix(taps_first, bias), stride)
+    def conv1d(
+        self, x: Array, weight: Array, bias: Array, stride: int, act: Activation | None = None
+    ) -> Array:
+        return self.ops.conv1d(self.put(x), self.matrix(weight, bias), stride, act)
+
+    @on_backend
+    def valid_conv1d(self, x: Array, weight: Array, bias: Array, stride: int) -> Array:
+        return self.ops.valid_conv1d(self.put(x), self.matrix(weight, bias), stride)
+
+    @on_backend
+    def bilstm(self, x: Array, recurrent: Array) -> Array:
+        return self.ops.bilstm(self.put(x), self.exact(recurrent))
 
     @on_backend
     def layer_norm(self, x: Array, gain: Array, bias: Array, eps: float) -> Array:
@@ -109,9 +125,9 @@ class Plain:
         state = np.zeros((FIELDS + 1, len(logits)), np.int32)
         rows = unpack(state)
         rows.temperature[:], rows.seed[:] = temperature, seed + np.arange(len(logits))
-        with self.ops.active():
-            rules = Rules(top_k=top_k, top_p=top_p)
-            return self.ops.to_numpy(self.ops.sample(self.exact(logits), unpack(self.exact(state)), rules))
+        ops, rules = self.ops.mutable, Rules(top_k=top_k, top_p=top_p)
+        with ops.active():
+            return ops.to_numpy(ops.sample(Plain(ops).exact(logits), unpack(ops.asarray(state)), rules))
 
     # The steps as a model calls them, which a backend may fuse.
 
@@ -127,18 +143,10 @@ class Plain:
 
     @on_backend
     def norm_linear(
-        self,
-        x: Array,
-        weight: Array,
-        bias: Array,
-        scale: Array,
-        act: Activation | None,
-        gain: Array,
-        shift: Array,
+        self, x: Array, weight: Array, bias: Array, scale: Array, act: Activation, gain: Array, shift: Array
     ) -> Array:
-        return self.ops.norm_linear(
-            self.put(x), self.norm(gain, shift), self.matrix(weight, bias, scale), act
-        )
+        w = self.matrix(weight, bias, scale)
+        return self.ops.norm_linear(self.put(x), self.norm(gain, shift), w, act)
 
     @on_backend
     def logits(self, x: Array, weight: Array, bias: Array, scale: Array, gain: Array, shift: Array) -> Array:
@@ -152,21 +160,30 @@ class Plain:
     def attention_scores(self, q: Array, k: Array, v: Array, slot: Array) -> Array:
         return self.ops.attention_scores(self.put(q), self.cache(k, v, slot))
 
-    def attend(self, qkv: Array, k: Array, v: Array, pos: Array, freqs: Array | None, slot: Array) -> Array:
-        """Self-attention on a cache that holds k and v. It gives the result, then the new cache, flat."""
-        ops, key_heads = self.ops, k.shape[2]
-        with ops.active():
-            packed, cache = self.put(qkv), self.cache(k, v, slot)
-            heads = qkv.shape[2] - 2 * key_heads
-            q, k, v = packed[:, :, :heads], packed[:, :, heads:-key_heads], packed[:, :, -key_heads:]
-            y = ops.attend(q, k, v, self.exact(pos), self.exact(freqs), cache)
-            return np.concatenate([ops.to_numpy(ops.widen(x)).ravel() for x in (y, cache.k, cache.v)])
+    def attend(
+        self, qkv: Array, k: Array, v: Array, pos: Array, freqs: Array | None, slot: Array | None
+    ) -> dict[str, Array]:
+        """Self-attention on a KV cache that holds `k` and `v`. It gives the new cache too."""
+        with self.ops.active():
+            packed, cache = self.put(qkv), None if slot is None else self.cache(k, v, slot)
+            edges = (0, qkv.shape[2] - 2 * k.shape[2], qkv.shape[2] - k.shape[2], qkv.shape[2])
+            q, k, v = (packed[:, :, start:stop, :] for start, stop in pairwise(edges))
+            y = self.get(self.ops.attend(q, k, v, self.exact(pos), self.exact(freqs), cache))
+            return {"output": y} | ({"k": self.get(cache.k), "v": self.get(cache.v)} if cache else {})
 
-    def next_token(self, logits: Array, state: Array, rules: Rules, beam_candidates: int) -> list[Array]:
-        """The rows' next state, then the beam_candidates' ids and log-probabilities if any are wanted."""
-        ops, ids = self.ops, np.arange(logits.shape[1])
+    def next_token(self, logits: Array, state: Array, rules: Rules, num_candidates: int) -> dict[str, Array]:
+        """The rows' fields after a step, and the beam candidates if any are wanted."""
+        ops = self.ops.mutable
         with ops.active():
-            masks = Masks(*(ops.asarray(np.isin(ids, getattr(rules, name))) for name in Masks._fields))
-            state = self.exact(state.copy())
-            likeliest = ops.next_token(self.exact(logits), unpack(state), rules, masks, beam_candidates)
-            return [ops.to_numpy(x) for x in (state, *(likeliest or ()))]
+            masks, state = make_masks(ops.xp, rules, logits.shape[1]), ops.asarray(state.copy())
+            found = ops.next_token(Plain(ops).exact(logits), unpack(state), rules, masks, num_candidates)
+            return step_results(unpack(ops.to_numpy(state)), found and tuple(map(ops.to_numpy, found)))
+
+    @on_backend
+    def capture_graph(self, x: Array, weight: Array, bias: Array) -> Array:
+        """A replayed graph must follow its input, and keep its temporaries from later allocations."""
+        ops, w, given = self.ops, self.matrix(weight, bias), self.put(0 * x)
+        step = ops.capture_graph(lambda: ops.linear(ops.linear(given, w, "gelu")[0, :3], w))
+        step()
+        given[...], bystander = self.put(x), self.put(x)
+        return ops.xp.concatenate([step(), bystander[0]])

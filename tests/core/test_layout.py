@@ -16,7 +16,7 @@ LAYERS = [
     "reference errors output",
     "frameworks",
     "backend",
-    "registry checks diagnosis",
+    "registry checks",
     "audio checkpoints engine formats bench",
     "transcript archive vad testing",
     "progress model",

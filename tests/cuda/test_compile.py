@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from emulator import Emulator
 
-from refimpl import diagnosis
+from refimpl.testing import Plain, doctor
 from refimpl_backends.cuda.fused import CudaOps
 from refimpl_backends.cuda.source import options, program
 
@@ -33,8 +33,8 @@ def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
     wanted = {}
     for processors in (1, 132):
         ops = CudaOps(Collector(arch, processors, wanted), None, half)
-        for case in diagnosis.CASES.values():
-            case(ops, diagnosis.Draw(ops, ops.dtype))
+        for op, pinned in doctor.CHECKS:
+            getattr(Plain(ops), op)(**doctor.case_for(ops, op, **pinned))
     sources = {path.name for path in (files("refimpl_backends.cuda") / "kernels").iterdir()}
     assert {f"{name}.cu" for name, _ in wanted.values()} == {name for name in sources if name.endswith(".cu")}
 

@@ -8,7 +8,7 @@ import pytest
 
 from refimpl.engine.rows import FIELDS, unpack
 from refimpl.reference import sampling
-from refimpl.reference.sampling import Masks, Rules, Timestamps
+from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 from refimpl.registry import open_backend
 from refimpl.testing import Plain
 from refimpl.transcription.attempts import Attempt, cut
@@ -57,8 +57,7 @@ def test_the_same_tokens_are_allowed(batch, constrain):
 
 def test_the_same_token_is_chosen_with_the_same_score(batch, backend):
     cases, _, logits, state, rules = batch
-    (state,) = Plain(open_backend(backend, "float32")).next_token(logits, state, rules, 0)
-    rows = unpack(state)
+    rows = Rows(**Plain(open_backend(backend, "float32")).next_token(logits, state, rules, 0))
     assert rows.output_ids[np.arange(len(cases)), rows.num_generated - 1].tolist() == [
         case["token"] for case in cases
     ]

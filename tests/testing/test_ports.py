@@ -1,6 +1,7 @@
 """`testing.check` passes sound ports, and fails each known mistake on the property that explains it."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,8 +88,8 @@ MISTAKES = {
     "no maximum subtracted": ("softmax", lambda x: softmax(x, shift=False), "ignores a shift"),
     "no bias": ("linear", lambda x, w, b: x @ w.T, DEFINITION),
     "transposed": ("linear", lambda x, w, b: x @ (w if len(w) == x.shape[-1] else w.T) + b, DEFINITION),
-    "flipped kernel": ("conv1d", lambda x, w, b, s: conv1d(x, w[..., ::-1], b, s), "matches scipy"),
-    "edge padding": ("conv1d", lambda *args: conv1d(*args, edge="edge"), "matches scipy"),
+    "flipped kernel": ("conv1d", lambda x, w, b, s: conv1d(x, w[..., ::-1], b, s), DEFINITION),
+    "edge padding": ("conv1d", lambda *args: conv1d(*args, edge="edge"), DEFINITION),
     "wrong epsilon": ("layer_norm", lambda x, g, b, eps: layer_norm(x, g, b, 10 * eps), DEFINITION),
     "LayerNorm for RMSNorm": ("rms_norm", lambda x, g, eps: layer_norm(x, g, 0, eps), DEFINITION),
     "RoPE pairing": ("rope", lambda *args: rope(*args, neighbours=True), DEFINITION),
@@ -104,7 +105,7 @@ MISTAKES = {
     "doubled scale": ("attention", lambda *args: attention(*args, power=-1), DEFINITION),
     "no mask": ("attention", lambda q, k, v, pos: attention(q, k, v, None), "is causal"),
     "key heads cycle": ("attention", lambda *args: attention(*args, cycle=True), "grouped equals repeated"),
-    "magnitude for power": ("spectrum", lambda frames: np.abs(np.fft.rfft(frames)), "matches numpy fft"),
+    "magnitude for power": ("spectrum", lambda frames: np.abs(np.fft.rfft(frames)), DEFINITION),
     "no temperature": ("sample", lambda x, t, *rest: sample(x, 1, *rest), "right frequencies"),
     "nucleus one short": ("sample", lambda *args: sample(*args, crossing=False), "right frequencies"),
 }
@@ -126,7 +127,7 @@ def test_statistics_in_float16_are_caught():
 def test_a_backend_that_ignores_slots_is_caught():
     class Careless(Ops):
         def attention(self, q, kv, pos=None):
-            return super().attention(q, kv._replace(slot=np.zeros(len(q), int)), pos)
+            return super().attention(q, replace(kv, slot=np.zeros(len(q), int)), pos)
 
     with pytest.raises(AssertionError, match="cross_attention in float32"):
         testing.check_backend(Careless(), "linear", "cross_attention")
