@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from .recording import MAX_DURATION, Recording, is_path
-from .samples import SAMPLE_RATE
+from .recording import Recording, is_path
+from .samples import MAX_DURATION, SAMPLE_RATE
 
 THREADS = min(10, os.cpu_count() or 1)  # one decodes MP3 at a quarter of the pace of turbo on an H100
 WORTH_A_PROCESS = 2 << 20  # bytes of MP3 that take as long to decode as a process takes to start

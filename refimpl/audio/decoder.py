@@ -10,9 +10,8 @@ import numpy as np
 
 from ..errors import InputError
 from .container import HEADER, NoAudioError, after_tags, find_header, open_container
-from .recording import MAX_DURATION, Decoded
 from .resampling import resampled
-from .samples import SAMPLE_RATE, Block, Mixer, to_float
+from .samples import MAX_DURATION, SAMPLE_RATE, Block, Decoded, Mixer, to_float
 from .source import Part, opened
 from .timeline import Timeline
 from .track import MOST_TAGS, Track
@@ -33,7 +32,7 @@ def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) ->
                 with track.container as container:
                     if (count := len(container.streams.audio)) > 1:
                         which = container.streams.audio.index(track.stream) + 1
-                        yield UserWarning(f"{name}: of its {count} audio tracks, number {which} is read")
+                        yield f"{name}: of its {count} audio tracks, number {which} is read"
                     if container.duration and part.size:
                         yield timeline.now + container.duration / av.time_base
                     samples = resampled(
@@ -51,7 +50,7 @@ def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) ->
     if failure and not timeline.now:
         raise InputError(f"{name}: {failure}") from failure
     if timeline.losses:
-        yield UserWarning(f"{name}: {timeline.report()}")
+        yield f"{name}: {timeline.report()}"
 
 
 def open_track(part: Part, timeline: Timeline, raw: bool) -> Track:

@@ -5,17 +5,27 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from typing import IO, Any, Protocol, Self, TypeAlias, Union
 
-from ..errors import AudioTooLongError, InputError
-from .samples import SAMPLE_RATE, Block, Samples, check_rate, from_array, from_chunks, gain_for, peak_of
+from ..errors import InputError
+from .samples import (
+    MAX_DURATION,
+    SAMPLE_RATE,
+    Block,
+    Decoded,
+    Samples,
+    check_rate,
+    from_array,
+    from_chunks,
+    gain_for,
+    peak_of,
+    too_long,
+)
 from .spool import Spool
 
-Decoded: TypeAlias = Generator[Block | float | Warning, None, None]  # a float is the stated duration
-MAX_DURATION = 100 * 3600.0  # seconds
 LEAD = 120 * SAMPLE_RATE  # how far a live source is read past what its consumer has asked for
 
 
@@ -59,6 +69,7 @@ class Recording:
     ) -> None:
         if isinstance(audio, Mapping) and {"array", "sampling_rate"} <= set(audio):  # a row of `datasets`
             audio, sample_rate = audio["array"], audio["sampling_rate"]
+        audio = audio.whole() if isinstance(audio, Recording) else audio
         audio = io.BytesIO(audio) if isinstance(audio, bytes | bytearray) else audio
         name = os.fsdecode(audio) if is_path(audio) else getattr(audio, "name", None)
         self.name, self.max_duration = name if isinstance(name, str) else "audio", max_duration
@@ -75,7 +86,7 @@ class Recording:
             from . import decoder, worker
 
             decode = worker.decode if in_worker and is_path(audio) else decoder.decode
-            items = decode(audio, self.name, max_duration, live, raw)
+            items = decode(audio, self.name, float(max_duration), live, raw)
         elif is_chunks(audio):
             from .resampling import resampled
 
@@ -95,7 +106,7 @@ class Recording:
         try:
             with closing(items):
                 while not self.closed and (item := next(items, None)) is not None:
-                    if isinstance(item, Warning):
+                    if isinstance(item, str):
                         warnings.warn(item, stacklevel=2)
                     elif isinstance(item, float):
                         self.stated_duration = item
@@ -183,11 +194,6 @@ class Recording:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def too_long(name: str, limit: float) -> AudioTooLongError:
-    amount = f"{limit / 3600:g} hours" if limit >= 7200 else f"{limit:g} seconds"
-    return AudioTooLongError(f"{name}: the audio is longer than the limit of {amount}")
 
 
 def is_path(audio: object) -> bool:

@@ -1,18 +1,20 @@
 """From any dtype, layout and rate to 16 kHz mono float32."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import AudioTooLongError, InputError
 
 Samples: TypeAlias = np.ndarray[Any, Any]
 Block: TypeAlias = Samples  # [1, n], the mix; or [2, n], the mix and the side signal, (left - right) / 2
+Decoded: TypeAlias = Generator[Block | float | str, None, None]  # samples, the stated duration, or a warning
 
 SAMPLE_RATE = 16000
+MAX_DURATION = 100 * 3600.0  # seconds
 RATES = range(1000, 768001)
 MOST_CHANNELS = 64  # a mel has at least 80 rows, and must not pass for audio
 LEAST_SIDE = 0.03  # of the mix's power. Channels that differ by less carry the same sound.
@@ -69,6 +71,11 @@ class Mixer:
 def variance(x: Samples) -> Samples:
     """Along the last axis; four times as fast as `var`."""
     return np.einsum("...n,...n->...", x, x) / x.shape[-1] - x.mean(axis=-1) ** 2
+
+
+def too_long(name: str, limit: float) -> AudioTooLongError:
+    amount = f"{limit / 3600:g} hours" if limit >= 7200 else f"{limit:g} seconds"
+    return AudioTooLongError(f"{name}: the audio is longer than the limit of {amount}")
 
 
 def check_rate(rate: Any) -> int:

@@ -13,8 +13,7 @@ import av
 
 from . import container as ffmpeg
 from .container import BARE, PIPED_SIZE, NoAudioError
-from .recording import too_long
-from .samples import RATES
+from .samples import RATES, too_long
 from .source import Part
 from .timeline import NOTICEABLE, TAGS, ByteClock, StampClock, Timeline
 
@@ -95,6 +94,8 @@ class Track:
                 self.next_file = self.header_before(position)
             elif position - max(self.end, self.others_end) > MOST_TAGS:
                 self.timeline.lose(0)
+        elif self.end and self.kind == "ogg":  # its timestamps run on into the next file
+            self.next_file = ffmpeg.find_header(self.part, max(self.end, self.others_end), position)
         if self.next_file is None:
             self.start, self.end = position, position + packet.size
         return self.next_file is not None

@@ -1,4 +1,4 @@
-"""Runs `decoder.decode` in another process, which pickles each item to its standard output.
+"""Runs `decoder.decode` in another process, which marshals each item to its standard output.
 
 PyAV takes the GIL back after every packet. Beside a thread that is launching kernels, that makes a decoding
 thread three times as slow, and the launches twice as slow. `multiprocessing` would either fork a process that
@@ -6,8 +6,8 @@ uses CUDA, or run a script that has no `__main__` guard again.
 """
 
 import atexit
+import marshal
 import os
-import pickle
 import subprocess
 import sys
 from collections import defaultdict
@@ -15,8 +15,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from . import decoder
-from .recording import Decoded
+from .samples import Decoded
 
 IDLE: defaultdict[int, list[Any]] = defaultdict(list)  # by process id: a fork must not share them
 
@@ -28,14 +30,14 @@ def decode(path: Any, *arguments: Any) -> Decoded:
         with suppress(IndexError):
             worker = IDLE[os.getpid()].pop()
         worker = worker or start()
-        pickle.dump((os.path.realpath(path), *arguments), worker.stdin)
+        marshal.dump((os.path.realpath(path), *arguments), worker.stdin)
         worker.stdin.flush()
-        while (item := pickle.load(worker.stdout)) is not None:
-            yield item
+        while (item := marshal.load(worker.stdout)) is not None:
+            yield np.frombuffer(item[1], np.float32).reshape(item[0]) if isinstance(item, tuple) else item
             count += 1
         IDLE[os.getpid()].append(worker)
         worker = None
-    except (OSError, EOFError, pickle.UnpicklingError):
+    except (OSError, EOFError, ValueError):
         yield from islice(decoder.decode(path, *arguments), count, None)
     finally:
         end([worker] if worker else [])
@@ -60,8 +62,9 @@ def end(workers: list[Any]) -> None:
 
 def serve() -> None:
     while True:  # until its input closes
-        for item in chain(decoder.decode(*pickle.load(sys.stdin.buffer)), [None]):
-            pickle.dump(item, sys.stdout.buffer, protocol=5)
+        for item in chain(decoder.decode(*marshal.load(sys.stdin.buffer)), [None]):
+            plain = (item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
+            marshal.dump(plain, sys.stdout.buffer)
             sys.stdout.buffer.flush()
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import subprocess
 import sys
 import threading
 import warnings
@@ -114,6 +115,15 @@ def test_no_audio_is_lost_when_a_worker_is_killed(started, long_file, monkeypatc
     monkeypatch.setattr(Recording, "append", lambda *given: started[0].kill() or append(*given))
     [recording] = read_ahead([long_file], gpu_batch=1)
     assert np.array_equal(recording.whole(), PCM / 32768)
+
+
+def test_a_script_with_no_main_guard_runs_once(long_file, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import os, refimpl.audio as a\n"
+        f"print(len(next(a.read_ahead([{str(long_file)!r}], gpu_batch=1))), len(a.worker.IDLE[os.getpid()]))"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == (f"{len(PCM)} 1\n", "")
 
 
 def test_closing_early_ends_the_workers(started, long_file):

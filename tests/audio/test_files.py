@@ -104,6 +104,13 @@ def test_joined_videos(kind):
     assert len(read(encode(kind, signal(3), 16000, video=3) * 2)) / 16000 == pytest.approx(6, abs=0.3)
 
 
+@pytest.mark.parametrize("kind", ["ogg", "opus", "mp3", "flac"])
+def test_joined_files_give_the_samples_that_they_give_apart(kind):
+    assert np.array_equal(
+        read(half(kind, 0) + half(kind, 1)), np.r_[read(half(kind, 0)), read(half(kind, 1))]
+    )
+
+
 def test_joined_wavs_that_were_written_to_a_pipe():
     def piped(data):
         return data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:]
