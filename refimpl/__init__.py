@@ -1,7 +1,7 @@
 """Whisper, Voxtral and AuriStream in plain Python. Start with `refimpl.load`."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import BackendError, CheckpointError, InputError, RefimplError
 
@@ -32,8 +32,9 @@ _LAZY = {
     "load_transcript": ".transcript",
 }
 
+if not TYPE_CHECKING:  # or type checkers would accept any name
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'refimpl' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name], __name__), name)
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'refimpl' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name], __name__), name)
