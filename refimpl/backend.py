@@ -20,7 +20,7 @@ from .reference.ops import ArrayOps
 from .reference.sampling import Masks, Rows, Rules
 from .reference.weights import KV
 
-DTYPES = ("float64", "float32", "float16", "bfloat16", "int8")
+DTYPES = ("float64", "float32", "float16", "bfloat16", "int8", "fp8")
 SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "cupy": "cupyx.scipy.special"}
 R = TypeVar("R")
 
@@ -122,6 +122,14 @@ class Ops(ArrayOps):
     def new_cache(self, layers: int, slots: int, capacity: int, heads: int, size: int) -> Array:
         """[layers, 2, slots, S, K, d], each head contiguous. Zeroed: a masked NaN still poisons attention."""
         return self.mutable.xp.zeros((layers, 2, slots, heads, capacity, size), self.dtype).swapaxes(3, 4)
+
+    def max_cross_kv_windows(self, length: int, heads: int, size: int) -> int | None:
+        """A larger batch keeps only the encoder's output, for `attend_to_encoder`. None is no limit."""
+        return None
+
+    def pack_encoded(self, x: Array) -> Array:
+        """The encoder's output in the type that such a batch keeps it in."""
+        return x
 
     def bucket(self, rows: int) -> int:
         """The batch size at which to run so many rows."""

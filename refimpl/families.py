@@ -67,8 +67,8 @@ def load(
     """Open a Whisper, Voxtral or AuriStream checkpoint: a folder, a hub name, or a size such as "base".
 
     `backend` is auto, numpy, cpu, cupy, cuda or cuda:N; an array module such as `jax.numpy` or `torch`; or
-    an `Ops` instance. `dtype` is float64, float32, float16, bfloat16 or int8; by default the cuda backend
-    computes in 16 bits and the others in float32.
+    an `Ops` instance. `dtype` is float64, float32, float16, bfloat16, int8 or fp8; by default the cuda
+    backend computes in 16 bits and the others in float32.
     """
 
     def check(folder: Path) -> tuple[dict[str, Any], type["AnyModel"], Ops]:

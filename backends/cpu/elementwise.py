@@ -5,12 +5,14 @@ from numpy.typing import DTypeLike
 
 from refimpl.backend import Ops
 from refimpl.reference.arrays import Array
+from refimpl.reference.quantization import from_e4m3
 from refimpl.reference.weights import Activation, LayerNorm, Norm
 
 from .threads import pool, spans
 
 REFERENCE = Ops()
 PIECE = 1 << 18  # elements; on smaller pieces, threads lose more in waiting for the GIL than the cache gains
+E4M3 = from_e4m3(REFERENCE.xp, np.arange(256))
 
 # The normal CDF is (1 + tanh(x P(x^2))) / 2 for some P. The usual "tanh GELU" stops at two terms. This
 # minimax fit, highest power first, keeps GELU within 7e-8 of the erf form for every x.
@@ -88,6 +90,8 @@ def norm(x: Array, w: Norm) -> Array:
 
 def widen(x: Array, out: Array) -> Array:
     """An exact cast. Moving the bits of 16-bit floats is several times as fast as numpy's own."""
+    if x.dtype == np.uint8:
+        return np.take(E4M3.astype(out.dtype), x, out=out, mode="wrap")
     if out.dtype != np.float32 or x.itemsize != 2 or x.dtype.kind in "iu":
         out[...] = x
         return out
@@ -101,6 +105,23 @@ def widen(x: Array, out: Array) -> Array:
     out *= 2.0**112  # the exponents' biases are 127 and 15
     if out.max() > 65504 or out.min() < -65504:  # it was infinite or NaN
         out[...] = x
+    return out
+
+
+def fp8_rows(x: Array) -> Array:  # [N,D]
+    """Each row as the reference quantises it. Adding a large power of two, then taking it away, rounds."""
+    out = np.empty_like(x)
+
+    def round_rows(part: slice) -> None:
+        y = x[part].astype(np.float32)
+        scale = np.maximum(np.abs(y).max(axis=1, keepdims=True), 1e-30) / 448
+        y /= scale
+        large = np.maximum((y.view(np.int32) & 0x7F800000).view(np.float32), 2**-6) * (1.5 * 2**20)
+        y += large
+        y -= large
+        np.multiply(y, scale, out=out[part])
+
+    pool.each(round_rows, spans(len(x), PIECE // 4 // x.shape[1]))
     return out
 
 

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Activation, Linear
 
-from .elementwise import PIECE, activate, widen
+from .elementwise import PIECE, activate, fp8_rows, widen
 from .threads import blas, pool, shares, spans
 
 FEW = 40  # rows: eight windows of five beams
@@ -102,6 +102,7 @@ def finish(y: Array, w: Linear, act: Activation | None, residual: Array | None, 
 def linear(x: Array, w: Linear, act: Activation | None, residual: Array | None) -> Array:
     lead, outputs = x.shape[:-1], len(w.weight)
     x = np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
+    x = fp8_rows(x) if w.weight.dtype == np.uint8 else x
     y = np.empty((len(x), outputs), x.dtype)
     out = np.empty((len(x), outputs // 2), x.dtype) if act == "swiglu" else y
     shape = (*lead, out.shape[1])

@@ -58,7 +58,7 @@ class CupyOps(Ops):
 
     @contextmanager
     def loading(self, parameters: int) -> Iterator[None]:
-        size = parameters * (1 if self.storage == "int8" else self.dtype.itemsize)
+        size = parameters * (1 if self.storage in ("int8", "fp8") else self.dtype.itemsize)
         with self.active():
             if size > (free := self.device.free_memory()):
                 raise BackendError(

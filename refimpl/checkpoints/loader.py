@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from ..backend import Ops, as_dtype
 from ..errors import CheckpointError
 from ..reference.arrays import Array
-from ..reference.ops import quantize
+from ..reference.quantization import quantize
 from ..reference.weights import Activation, LayerNorm, Linear, RMSNorm
 
 WIDEN_UP_TO = 2_000_000_000  # parameters; a larger model's 16-bit matrices stay as they are stored
@@ -58,10 +58,10 @@ def activation(config: Mapping[str, Any], key: str) -> Activation:
 
 
 class Loader:
-    """Modules are asked for by their upstream path."""
+    """Modules are asked for by their upstream path. With fp8, all but an `encoder` is int8."""
 
-    def __init__(self, ops: Ops, source: Source) -> None:
-        self.ops, self.source = ops, source
+    def __init__(self, ops: Ops, source: Source, encoder: bool = False) -> None:
+        self.ops, self.source, self.fp8 = ops, source, encoder and ops.storage == "fp8"
         self.kept = {ops.storage or ops.dtype.name}  # the types in which a matrix is used as it is stored
         if not ops.storage and ops.dtype == ops.wide and source.parameters > WIDEN_UP_TO:
             self.kept |= {"float16", "bfloat16"}
@@ -74,11 +74,12 @@ class Loader:
 
     def matrix(self, weight: Array, bias: Array | None, name: str, exact: bool = False) -> Linear:
         ops = self.ops
-        if ops.storage == "int8" and not exact:
-            values, scale = ops.xp.empty(weight.shape, "int8"), ops.xp.empty(len(weight), "float32")
+        if ops.storage in ("int8", "fp8") and not exact:
+            values = ops.xp.empty(weight.shape, "uint8" if self.fp8 else "int8")
+            scale = ops.xp.empty(len(weight), "float32")
             for start in range(0, len(weight), 4096):  # bounds the float32 copy
                 rows = slice(start, start + 4096)
-                values[rows], scale[rows] = quantize(ops.xp, weight[rows])
+                values[rows], scale[rows] = quantize(ops.xp, weight[rows], "fp8" if self.fp8 else "int8")
             return Linear(values, bias, scale, name)
         if ops.storage in ("float16", "bfloat16"):
             weight = weight.astype(as_dtype(ops.storage), copy=False)

@@ -21,9 +21,9 @@ class KVCache:
 
     def __init__(self, ops: Ops, net: Network, capacity: int) -> None:
         self.ops, self.net, self.capacity = ops, net, capacity
-        self.arrays = Caches(net, net.new_cache(ops, 0, capacity), None)
+        self.arrays = Caches(net, net.new_cache(ops, 0, capacity))
         self.jobs: list[Job] = []
-        self.encoded: dict[int, Array] = {}  # the encoder output whose keys and values each cross slot holds
+        self.encoded: dict[int, Array] = {}  # the encoder output that each cross slot is for
         self.step_graphs: dict[object, Any] = {}
         self.prefill_graphs: dict[object, Any] = {}
 
@@ -48,7 +48,11 @@ class KVCache:
 
     def allocate_cross(self, jobs: Sequence[Job]) -> None:
         """A job shares the slot that holds its audio already, as a retry of the same window does."""
-        ops, held = self.ops, {id(audio): slot for slot, audio in self.encoded.items()}
+        ops, net = self.ops, self.net
+        if self.arrays.encoded is not None and not self.jobs and not net.skips_cross_kv(ops, len(jobs)):
+            self.encoded.clear()
+            self.grow(encoded=None)
+        held = {id(audio): slot for slot, audio in self.encoded.items()}
         taken = {job.cross_slot for job in self.jobs} | {held.get(id(job.request.audio)) for job in jobs}
         free, fresh = (slot for slot in count() if slot not in taken), dict[int, Array]()
         for job in jobs:
@@ -60,13 +64,29 @@ class KVCache:
                 self.encoded.pop(slot, None)
             job.cross_slot = held[id(audio)]
         slots, cross = list(fresh), self.arrays.cross
-        if cross is None or max(slots, default=0) >= cross.shape[2]:
-            self.grow(cross=self.enlarged(cross, max(slots), self.net.cross_length))
+        if slots and (cross is None or max(slots) >= cross.shape[2]):
+            if self.arrays.encoded is not None or net.skips_cross_kv(ops, max(slots) + 1):
+                return self.store_encoded(fresh)
+            self.grow(cross=self.enlarged(cross, max(slots), net.cross_length))
         for start in range(0, len(slots), ops.encoder_batch_size):
             group = slots[start : start + ops.encoder_batch_size]
             encoded = ops.xp.stack([ops.asarray(fresh[slot]) for slot in group])
             index = ops.mutable.asarray(np.array(group, np.int32))
             ops.graphed(write_cross_kv, self.arrays, encoded, index, graphs=self.prefill_graphs)
+        self.encoded |= fresh
+
+    def store_encoded(self, fresh: dict[int, Array]) -> None:
+        """Keep the encoder's outputs themselves, from now on in place of any keys and values."""
+        ops, table = self.ops, self.arrays.encoded
+        if table is None or max(fresh) >= len(table):
+            table, fresh = None, self.encoded | fresh
+        for slot, audio in fresh.items():
+            packed = ops.to_mutable(ops.pack_encoded(ops.asarray(audio)))
+            if table is None:
+                table = ops.mutable.xp.zeros((rounded_up(max(fresh) + 1), *packed.shape), packed.dtype)
+            table[slot] = packed
+        if table is not self.arrays.encoded:
+            self.grow(cross=None, encoded=table)
         self.encoded |= fresh
 
     def enlarged(self, old: Array | None, last_slot: int, capacity: int) -> Array:

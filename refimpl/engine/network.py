@@ -1,5 +1,6 @@
 """What the engine needs to know of a model, and how it runs the model over its KV caches."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from ..backend import Ops
 from ..reference.arrays import Array
 from ..reference.layers import LanguageModel, final, kv_shape, positions
-from ..reference.weights import KV
+from ..reference.weights import KV, Encoded
 
 
 class Network(NamedTuple):
@@ -27,16 +28,22 @@ class Network(NamedTuple):
         return ops.new_cache(len(self.weights.blocks), slots, capacity, *kv_shape(self.weights))
 
     def cache_bytes(self, ops: Ops, length: int, rows: int = 1) -> int:
-        """The size of one request's keys and values."""
-        heads, size = kv_shape(self.weights)
-        return (
-            len(self.weights.blocks)
-            * (length * rows + self.cross_length)
-            * 2
-            * heads
-            * size
-            * ops.dtype.itemsize
+        """The size of one request's state. Cross-attention needs no keys and values if it can do without."""
+        per_position, arrays = (
+            math.prod(kv_shape(self.weights)) * ops.dtype.itemsize,
+            2 * len(self.weights.blocks),
         )
+        cross_arrays = arrays if self.max_cross_kv_windows(ops) is None else 1
+        return per_position * (arrays * length * rows + cross_arrays * self.cross_length)
+
+    def max_cross_kv_windows(self, ops: Ops) -> int | None:
+        return ops.max_cross_kv_windows(self.cross_length, *kv_shape(self.weights)) if self.cross_kv else None
+
+    def skips_cross_kv(self, ops: Ops, windows: int) -> bool:
+        """Whether so many windows attend to the encoder's output itself: for speed, or to fit in memory."""
+        limit = self.max_cross_kv_windows(ops)
+        size = windows * self.cache_bytes(ops, self.cross_length)
+        return limit is not None and (windows > limit or size > ops.spare_memory())
 
     def chunks(
         self, ops: Ops, tokens: Array, start: int, audio: Sequence[Array | None]
@@ -58,7 +65,8 @@ class Caches(NamedTuple):
 
     net: Network
     kv: Array  # [layers, 2, slots, S, K, d]
-    cross: Array | None  # [layers, 2, cross slots, 1500, K, d]
+    cross: Array | None = None  # [layers, 2, cross slots, 1500, K, d]
+    encoded: Array | None = None  # or in its place the encoder's output, [cross slots, 1500, D]
 
 
 def layer_views(ops: Ops, cache: Array, slot: Array | None = None) -> list[KV]:
@@ -87,7 +95,9 @@ def forward(
 ) -> Array:  # [B,T] -> [B,T,D]
     """The last hidden state, on `ops.mutable`. The new keys and values go into the cache."""
     net, views = caches.net, layer_views(ops, caches.kv, slot)
-    audio = rows if caches.cross is None else layer_views(ops, caches.cross, cross_slot)
+    audio: object = rows if caches.cross is None else layer_views(ops, caches.cross, cross_slot)
+    if caches.encoded is not None:
+        audio = [Encoded(ops.asarray(caches.encoded), ops.asarray(cross_slot))] * len(views)
     x = final(net.states(ops, net.weights, ops.asarray(ids), ops.asarray(pos), views, audio))
     if ops.mutable is not ops:  # another framework has made new arrays, and left ours as they were
         for layer, view in zip(caches.kv, views):

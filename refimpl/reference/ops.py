@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, ArrayModule, cast
-from .weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
+from .quantization import from_e4m3, quantize, to_e4m3
+from .weights import KV, Activation, Encoded, LayerNorm, Linear, Norm, RMSNorm
 
 
 def softmax(xp: ArrayModule, x: Array) -> Array:
@@ -26,13 +27,6 @@ def log_softmax(xp: ArrayModule, x: Array) -> Array:
 
 def halves(x: Array) -> tuple[Array, Array]:  # [..., 2N] -> 2 x [..., N]
     return x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
-
-
-def quantize(xp: ArrayModule, weight: Array) -> tuple[Array, Array]:
-    """int8 values and one scale for each row. Their product is the weight, to within half a step."""
-    weight = xp.astype(weight, xp.float32)
-    scale = xp.maximum(xp.max(xp.abs(weight), axis=-1), 1e-30) / 127
-    return xp.astype(xp.round(weight / scale[:, None]), xp.int8), scale
 
 
 def scatter(xp: ArrayModule, table: Array, index: Array, values: Array) -> Array:  # [N,D], [n], [n,D]
@@ -55,6 +49,9 @@ class ArrayOps:
 
     def narrow(self, x: Array) -> Array:
         return cast(self.xp, x, self.dtype)
+
+    def round_to_fp8(self, x: Array) -> Array:
+        return self.narrow(from_e4m3(self.xp, to_e4m3(self.xp, self.widen(x))))
 
     def constants(self, make: Callable[..., Iterable[Array]], *arguments: object) -> list[Array]:
         """The numpy tables of `make(*arguments)`, as the module's arrays."""
@@ -105,10 +102,13 @@ class ArrayOps:
     def linear(
         self, x: Array, w: Linear, act: Activation | None = None, residual: Array | None = None
     ) -> Array:  # [..., in] -> [..., out]
-        """act(x W^T + bias) + residual"""
-        weight = self.widen(w.weight) if w.scale is None else self.widen(w.weight) * w.scale[:, None]
-        y = self.xp.reshape(self.widen(x), (-1, x.shape[-1])) @ weight.T
-        y = self.xp.reshape(y, (*x.shape[:-1], weight.shape[0]))
+        """act(x W^T + bias) + residual. An fp8 matrix takes fp8 rows of x; an int8 one takes x as it is."""
+        xp, rows, weight = self.xp, self.xp.reshape(self.widen(x), (-1, x.shape[-1])), w.weight
+        if weight.dtype == xp.uint8:
+            bits, scale = quantize(xp, rows, "fp8")
+            rows, weight = from_e4m3(xp, bits) * scale[:, None], from_e4m3(xp, weight)
+        weight = self.widen(weight) if w.scale is None else self.widen(weight) * w.scale[:, None]
+        y = xp.reshape(rows @ weight.T, (*x.shape[:-1], weight.shape[0]))
         if w.bias is not None:
             y = y + w.bias
         if act is not None:
@@ -220,6 +220,17 @@ class ArrayOps:
 
     def logits(self, x: Array, norm: Norm, head: Linear) -> Array:
         return self.widen(self.norm_linear(x, norm, head))
+
+    def project_kv(self, encoded: Array, w: Linear, heads: int) -> KV:  # [B,S,D] -> 2 x [B,S,H,d]
+        kv = self.xp.reshape(self.linear(encoded, w), (*encoded.shape[:2], 2, heads, -1))
+        return KV(kv[:, :, 0, ...], kv[:, :, 1, ...])
+
+    def attend_to_encoder(self, q: Array, w: Linear, audio: Encoded) -> Array:  # [B,T,H,d] -> [B,T,H*d]
+        """Cross-attention with no KV cache. Keys and values are linear in the encoder's output E, so a
+        backend need never make them: each head is softmax((q W_k) E^T / sqrt(d)) E W_v^T + b_v.
+        """
+        states = self.xp.take(audio.states, audio.slot, axis=0)
+        return self.attention(q, self.project_kv(states, w, q.shape[2]))
 
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None

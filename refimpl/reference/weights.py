@@ -17,7 +17,7 @@ class Linear(NamedTuple):
 
     weight: Array  # [out, in], perhaps in a narrower type than the activations
     bias: Array | None = None  # [out]
-    scale: Array | None = None  # [out], with quantised weights only
+    scale: Array | None = None  # [out], with int8 or fp8 weights only
     name: str = ""
     parts: tuple[tuple[str, int], ...] = ()  # name and rows of each module, where several are stacked
 
@@ -45,3 +45,10 @@ class KV:
     k: Array  # [slots, S, K, d]
     v: Array  # [slots, S, K, d]
     slot: Array | None = None  # [B] the slot that each row uses, which rows may share; None: row b uses b
+
+
+class Encoded(NamedTuple):
+    """The encoder's output, which cross-attention can take in place of its keys and values."""
+
+    states: Array  # [slots, S, D]
+    slot: Array  # [B]

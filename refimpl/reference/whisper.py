@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .arrays import Array
 from .layers import MLP, Block, SelfAttention, block, final, mlp, per_layer, positions, self_attention
 from .ops import ArrayOps
-from .weights import KV, LayerNorm, Linear
+from .weights import KV, Encoded, LayerNorm, Linear
 
 
 class Encoder(NamedTuple):
@@ -20,6 +20,7 @@ class Encoder(NamedTuple):
     blocks: tuple[Block, ...]
     norm: LayerNorm
     clamp: bool = False  # keep float16 states finite, as Voxtral does
+    fp8_output: bool = False
 
     @property
     def mel_bins(self) -> int:
@@ -72,36 +73,42 @@ def encoder_states(ops: ArrayOps, w: Encoder, mel: Array) -> Iterator[Array]:  #
 
 
 def encode(ops: ArrayOps, w: Encoder, mel: Array) -> Array:  # [B,3000,M] -> [B,1500,D]
-    return ops.layer_norm(final(encoder_states(ops, w, mel)), w.norm)
+    x = ops.layer_norm(final(encoder_states(ops, w, mel)), w.norm)
+    return ops.round_to_fp8(x) if w.fp8_output else x
 
 
 def cross_kv(
     ops: ArrayOps, w: TextDecoder, encoded: Array
 ) -> Iterator[KV]:  # [B,1500,D] -> [B,1500,H,d] each
     """Each layer's cross-attention keys and values. They are computed once for a window."""
-    for layer in w.blocks:
-        kv = ops.xp.reshape(
-            ops.linear(encoded, layer.cross.kv), (*encoded.shape[:2], 2, layer.cross.heads, -1)
-        )
-        yield KV(kv[:, :, 0, ...], kv[:, :, 1, ...])
+    return (ops.project_kv(encoded, layer.cross.kv, layer.cross.heads) for layer in w.blocks)
 
 
 def queries(ops: ArrayOps, w: CrossAttention, x: Array) -> Array:  # [B,T,D] -> [B,T,H,d]
     return ops.xp.reshape(ops.norm_linear(x, w.norm, w.q), (*x.shape[:2], w.heads, -1))
 
 
-def cross_attention(ops: ArrayOps, w: CrossAttention, x: Array, kv: KV) -> Array:  # [B,T,D]
-    return ops.linear(ops.attention(queries(ops, w, x), kv), w.out, residual=x)
+def cross_attention(ops: ArrayOps, w: CrossAttention, x: Array, kv: KV | Encoded) -> Array:  # [B,T,D]
+    q = queries(ops, w, x)
+    y = ops.attention(q, kv) if isinstance(kv, KV) else ops.attend_to_encoder(q, w.kv, kv)
+    return ops.linear(y, w.out, residual=x)
 
 
-def decoder_block(ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, cache: KV | None, kv: KV) -> Array:
+def decoder_block(
+    ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, cache: KV | None, kv: KV | Encoded
+) -> Array:
     x = self_attention(ops, w.attention, x, pos, cache)
     x = cross_attention(ops, w.cross, x, kv)
     return ops.tap(w.name, mlp(ops, w.mlp, x))
 
 
 def states(
-    ops: ArrayOps, w: TextDecoder, tokens: Array, pos: Array, caches: Sequence[KV] | None, audio: Iterable[KV]
+    ops: ArrayOps,
+    w: TextDecoder,
+    tokens: Array,
+    pos: Array,
+    caches: Sequence[KV] | None,
+    audio: Iterable[KV | Encoded],
 ) -> Iterator[Array]:  # [B,T] -> [B,T,D] each
     """`audio` comes from `cross_kv`. With a KV cache, `pos` carries on from the tokens in it, not from 0."""
     x = ops.embed(pos, w.positions, residual=ops.embed(tokens, w.tokens))

@@ -11,7 +11,7 @@ import numpy as np
 from ..backend import as_dtype
 from ..engine.rows import FIELDS, unpack
 from ..reference.arrays import Array
-from ..reference.ops import quantize
+from ..reference.quantization import quantize
 from ..reference.sampling import Rules, Timestamps
 
 T = TypeVar("T")

@@ -44,6 +44,7 @@ def mlp(load: Loader, layer: str, width: int, hidden: int, act: Activation) -> M
 
 
 def encoder(load: Loader, name: str, config: Mapping[str, Any]) -> Encoder:
+    load = Loader(load.ops, load.source, encoder=True)
     width, heads = size(config, "d_model"), size(config, "encoder_attention_heads")
     hidden, act = size(config, "encoder_ffn_dim"), activation(config, "activation_function")
     layers = (f"{name}.layers.{i}" for i in range(size(config, "encoder_layers")))
@@ -86,7 +87,8 @@ def decoder(load: Loader, name: str, config: Mapping[str, Any]) -> TextDecoder:
 
 def read(ops: Ops, source: Source, config: Mapping[str, Any]) -> Whisper:
     load = Loader(ops, source)
-    return Whisper(encoder(load, "model.encoder", config), decoder(load, "model.decoder", config))
+    audio = encoder(load, "model.encoder", config)._replace(fp8_output=ops.storage == "fp8")
+    return Whisper(audio, decoder(load, "model.decoder", config))
 
 
 def alignment_heads(folder: Path | None, decoder: TextDecoder) -> dict[int, list[int]]:

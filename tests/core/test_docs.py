@@ -21,7 +21,10 @@ def in_the_checkout(monkeypatch):
     [
         ("README.md", lambda names: names["states"].shape == (7, 5, 512)),
         ("docs/api.md", lambda names: names["logits"][3:-1].argmax(axis=1).tolist() == names["made"].tokens),
-        ("docs/frameworks.md", lambda names: names["gradient"].shape == (1, 480000) and names["gradient"].any()),
+        (
+            "docs/frameworks.md",
+            lambda names: names["gradient"].shape == (1, 480000) and names["gradient"].any(),
+        ),
         ("docs/architecture.md", lambda names: names["Einsum"].name == "einsum"),
     ],
 )

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from refimpl.backend import Ops
 from refimpl.engine.rows import FIELDS, unpack
-from refimpl.reference.ops import quantize
+from refimpl.reference.quantization import quantize
 from refimpl.reference.sampling import Rules
 from refimpl.reference.weights import KV, LayerNorm, Linear, RMSNorm
 from refimpl_backends.cpu import CpuOps, elementwise, linear, threads
