@@ -21,7 +21,7 @@ from .reference.layers import final
 from .reference.sampling import Rules
 
 MAX_BATCH_SIZE = 32  # a larger batch is hardly faster
-Tokens: TypeAlias = Sequence[int] | Array | Path
+Tokens: TypeAlias = Sequence[int] | Array | Path | str
 Audios: TypeAlias = AudioInput | Sequence[AudioInput | Sequence[AudioInput] | None] | None
 
 

@@ -2,46 +2,50 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, Unpack, overload
 
 import numpy as np
 
 from ..backend import Ops
 from ..checkpoints.loader import Source
 from ..checks import token_ids, whole
-from ..embedding.embedder import Embedder, numbers, refuse_unknown
-from ..embedding.pooling import Host, read_back
-from ..embedding.stream import Stream, chosen
+from ..embedding.embedder import Embedder, Indices, numbers, refuse_unknown
+from ..embedding.pooling import read_back
+from ..embedding.stream import batched, chosen
 from ..engine import Job, Network, Request
 from ..errors import InputError
 from ..frameworks import move_weights
-from ..model import Audios, Generation
+from ..model import Audios, Generation, Tokens, Windowing
 from ..progress import counting
 from ..reference import auristream
 from ..reference.arrays import Array
 from ..reference.layers import positions
 from ..reference.ops import log_softmax
 from . import checkpoint
-from .tokens import NOT_AUDIO, RATE, Row, Sequences, Trailing, read_tokens
+from .tokens import NOT_AUDIO, TokenWindows, Trailing, read_tokens
 
 IGNORED = -100  # the label that counts for nothing
+Batch: TypeAlias = Sequence[Tokens]
+
+
+class LogitsOptions(Windowing, total=False):
+    heads: Indices
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
     """In nats, one for each token. Nothing predicts the first token, so both start with NaN."""
 
-    surprisal: Host  # [T] -log p(token t | the tokens before it)
-    entropy: Host  # [T] of that same prediction
+    surprisal: Array  # [T] -log p(token t | the tokens before it)
+    entropy: Array  # [T] of that same prediction
 
 
 class AuriStream(Embedder):
     family = "AuriStream"
-    stream_options = ("window", "hop")
+    window_options = ("window", "hop")
     weights: auristream.AuriStream
 
     def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
@@ -54,13 +58,23 @@ class AuriStream(Embedder):
     def check_config(cls, config: dict[str, Any]) -> None:
         checkpoint.check_config(config)
 
-    def encode_audio(self, prompts: Sequence[Host], audio: Sequence[Any], rate: int) -> list[None]:
+    def encode_audio(self, prompts: Sequence[Array], audio: Sequence[Any], rate: int) -> list[None]:
         if any(clip is not None for clip in audio):
             raise InputError(f"audio: {NOT_AUDIO}")
         return [None] * len(prompts)
 
-    def sequence(self, tokens: Any, name: str = "tokens") -> tuple[str, Host]:
-        """A name for messages, and one sequence of any length."""
+    def inputs(self, x: Any, prompts: bool = False) -> tuple[list[tuple[str, Array]], bool]:
+        """Each sequence with a name for messages, and whether they were given as a batch."""
+        name, x = (os.fsdecode(x), read_tokens(x)) if isinstance(x, str | os.PathLike) else ("tokens", x)
+        shape = list(getattr(x, "shape", ()))
+        if len(shape) == 2 and shape[0] > 1 == shape[1] and not prompts:
+            problem = f"the shape {shape} means {shape[0]} sequences of one token each"
+            raise InputError(f"{name}: {problem}; for one sequence, flatten it with ravel()")
+        if (len(shape) == 2 and shape[0]) or super().inputs(x)[1]:
+            return [self.sequence(row, f"{name}[{i}]") for i, row in enumerate(x)], True
+        return [self.sequence(x, name)], False
+
+    def sequence(self, tokens: Any, name: str) -> tuple[str, Array]:
         if isinstance(tokens, str | os.PathLike):
             name, tokens = os.fsdecode(tokens), read_tokens(tokens)
         floats = "float" in str(getattr(tokens, "dtype", "")) and np.size(tokens) != 0
@@ -70,96 +84,87 @@ class AuriStream(Embedder):
             raise InputError(f"{name}: the sequence is empty")
         return name, ids
 
-    def sequences(self, tokens: Any) -> tuple[list[Host], bool]:
-        """The rows, and whether they were given as a batch."""
-        name = "tokens"
-        if isinstance(tokens, str | os.PathLike):
-            name, tokens = os.fsdecode(tokens), read_tokens(tokens)
-        if not self.several(tokens) or not len(tokens):
-            return [self.sequence(tokens, name)[1]], False
-        return [self.sequence(row, f"{name}[{i}]")[1] for i, row in enumerate(tokens)], True
-
-    def embed(self, x: Any, layers: Any = -1, *, progress: bool | None = None, **options: Any) -> Any:
-        if not isinstance(x, Row):
-            rows, batch = self.sequences(x)  # a file may hold a batch, and a bad row is found before any work
-            together = Sequences(self.ops, self.weights, rows)
-            x = [Row(together, i) for i in range(len(rows))] if batch else x
-        return super().embed(x, layers, progress=progress, **options)
+    def sequences(self, tokens: object, prompts: bool = False) -> tuple[list[Array], bool]:
+        named, batch = self.inputs(tokens, prompts)
+        return [ids for _, ids in named], batch
 
     def trailing(self, window: int | None = None, hop: int | None = None, **unknown: Any) -> Trailing:
-        refuse_unknown(unknown, self.stream_options, (), self.family)
-        window = self.net.context if window is None else whole("window", window, 1)
+        refuse_unknown(unknown, self.window_options, self.family)
+        context = self.net.context
+        window = context if window is None else whole("window", window, 1)
         hop = max(window // 2, 1) if hop is None else whole("hop", hop, 1)
-        if not hop <= window <= self.net.context:
-            raise InputError(
-                f"hop <= window <= {self.net.context} must hold, but they are {hop} and {window}"
-            )
+        if not hop <= window <= context:
+            raise InputError(f"hop <= window <= {context} must hold, but they are {hop} and {window}")
         return Trailing(window, hop)
 
-    @contextmanager
-    def frame_stream(self, x: Any, layers: Any, learned: bool, **windows: Any) -> Iterator[Stream]:
-        w, trailing = self.weights, self.trailing(**windows)
-        name, ids = ("tokens", x.sequences.rows[x.number]) if isinstance(x, Row) else self.sequence(x)
-        row = x if isinstance(x, Row) else Row(Sequences(self.ops, w, [ids]), 0)
-        layers = numbers("layers", layers, len(w.blocks) + 1)
-        norms = [*(block.attention.norm for block in w.blocks), w.norm] if learned else None
-        passes = row.sequences.passes(row.number, trailing, layers, norms)
-        yield Stream(
-            name, len(ids), RATE, len(ids) / RATE, layers, len(w.norm.gain), trailing._asdict(), passes
-        )
+    def windows(self, layers: Indices, learned: bool, **options: Any) -> TokenWindows:
+        wanted = numbers("layers", layers, len(self.weights.blocks) + 1)
+        return TokenWindows(self.ops, self.weights, self.trailing(**options), wanted, learned)
 
     def last_states(
-        self, rows: Sequence[Host], progress: bool | None, windows: dict[str, Any]
+        self, rows: Sequence[Array], progress: bool | None = None, **options: Any
     ) -> Iterator[tuple[int, slice, Array]]:
         """A row's number, some positions, and the [n, D] on the backend that the heads read there."""
-        trailing = self.trailing(**windows)
-        together, done = Sequences(self.ops, self.weights, rows), 0
+        windows, done = self.windows(-1, False, **options), 0
+        groups = (group for i, ids in enumerate(rows) for group in windows.cut(i, ids))
         with counting(sum(map(len, rows)), "tokens", progress) as reach:
-            for row in range(len(rows)):
-                for part in together.passes(row, trailing, [len(self.weights.blocks)]):
-                    with self.ops.active():
-                        ((_, x),) = part.states
-                    yield row, slice(part.start, part.stop), x
-                    reach(done := done + len(x))
+            for batch in batched(groups, windows.fits):
+                with self.ops.active():
+                    ((_, x),) = windows.states(batch)
+                for i, (row, start, stop, *_) in enumerate(batch):
+                    yield row, slice(start, stop), x[i, : stop - start, :]
+                    reach(done := done + stop - start)
 
+    def head_logits(self, x: Array, head: int) -> Array:  # [n,D] -> [n,V] of `ops.mutable`
+        return self.ops.to_mutable(self.ops.logits(x, self.weights.norm, self.heads[head]))
+
+    def predicted(self, x: Array, head: int, targets: Array) -> tuple[Array, Array]:  # -> [n,V], [n]
+        """A head's log-probabilities, and those of the targets."""
+        ops = self.ops.mutable
+        logprobs = log_softmax(ops.xp, self.head_logits(x, head))
+        return logprobs, logprobs[ops.xp.arange(len(targets)), ops.asarray(targets)]
+
+    @overload
+    def logits(self, tokens: Tokens, audio: Audios = None, **options: Unpack[LogitsOptions]) -> Array: ...
+    @overload
     def logits(
-        self, tokens: Any, audio: Any = None, *, heads: Any = 0, progress: bool | None = None, **windows: Any
-    ) -> Any:
+        self, tokens: Batch, audio: Audios = None, **options: Unpack[LogitsOptions]
+    ) -> list[Array]: ...
+    def logits(self, tokens: object, audio: Audios = None, **options: Any) -> Array | list[Array]:
         """The logits at every position, [T, V]. At position t, head j predicts token t + 1 + j.
 
         A list of `heads`, or "all", gives [heads, T, V]. `window` and `hop` cut a long sequence.
         """
-        ops = self.ops
-        rows, batch = self.sequences(tokens)
+        ops, heads, (rows, batch) = self.ops, options.pop("heads", 0), self.sequences(tokens)
         wanted = numbers("heads", heads, len(self.heads))
         self.encode_audio(rows, [audio], 0)
         results = [np.empty((len(wanted), len(ids), self.net.vocabulary), ops.wide) for ids in rows]
-        for row, span, x in self.last_states(rows, progress, windows):
+        for row, span, x in self.last_states(rows, **options):
             with ops.active():
                 for result, head in zip(results[row], wanted):
-                    read_back(ops, ops.logits(x, self.weights.norm, self.heads[head]), result[span])
+                    read_back(ops, self.head_logits(x, head), result[span])
         results = [result[0] for result in results] if isinstance(heads, Integral) else results
         return results if batch else results[0]
 
-    def predicted(self, x: Array, head: int, targets: Host) -> tuple[Array, Array]:  # -> [n,V], [n]
-        """A head's log-probabilities, and those of the targets."""
-        ops = self.ops
-        logprobs = log_softmax(ops.xp, ops.logits(x, self.weights.norm, self.heads[head]))
-        return logprobs, logprobs[ops.xp.arange(len(x)), ops.asarray(targets)]
-
-    def score(self, tokens: Any, *, progress: bool | None = None, **windows: Any) -> Any:
-        """Each token's surprisal, and the entropy of the prediction that it met, as `Scores`."""
-        ops, (rows, batch) = self.ops, self.sequences(tokens)
+    @overload
+    def score(self, tokens: Tokens, **options: Unpack[Windowing]) -> Scores: ...
+    @overload
+    def score(self, tokens: Batch, **options: Unpack[Windowing]) -> list[Scores]: ...
+    def score(self, tokens: object, **options: Any) -> Scores | list[Scores]:
+        """Each token's surprisal, and the entropy of the distribution that predicted it."""
+        ops, xp, (rows, batch) = self.ops, self.ops.mutable.xp, self.sequences(tokens)
         results = [np.full((2, len(ids)), np.nan, ops.wide) for ids in rows]
-        for row, span, x in self.last_states([ids[:-1] for ids in rows], progress, windows):
+        for row, span, x in self.last_states([ids[:-1] for ids in rows], **options):
             with ops.active():
                 logprobs, right = self.predicted(x, 0, rows[row][1:][span])
-                entropy = -(ops.xp.exp(logprobs) * logprobs).sum(axis=-1)
-                results[row][:, 1:][:, span] = read_back(ops, ops.xp.stack([-right, entropy]))
+                entropy = -(xp.exp(logprobs) * logprobs).sum(axis=-1)
+                results[row][:, 1:][:, span] = read_back(ops, xp.stack([-right, entropy]))
         scores = [Scores(*result) for result in results]
         return scores if batch else scores[0]
 
-    def loss(self, tokens: Any, labels: Any = None, *, progress: bool | None = None, **windows: Any) -> float:
+    def loss(
+        self, tokens: Tokens | Batch, labels: Tokens | Batch | None = None, **options: Unpack[Windowing]
+    ) -> float:
         """The training loss: each head's mean cross-entropy over the batch, summed over the heads.
 
         As upstream, `labels[t]` is the token after position t, and -100 is ignored; by default they are
@@ -168,17 +173,19 @@ class AuriStream(Embedder):
         ops, (rows, batch) = self.ops, self.sequences(tokens)
         targets = [ids[1:] for ids in rows] if labels is None else self.labels(labels, rows, batch)
         sums, counts = np.zeros((2, len(self.heads)))
-        for row, span, x in self.last_states(rows, progress, windows):
+        for row, span, x in self.last_states(rows, **options):
             for head in range(len(self.heads)):
                 ahead = targets[row][head:][span]
                 if (kept := np.flatnonzero(ahead != IGNORED)).size:
                     with ops.active():
-                        right = self.predicted(x[ops.asarray(kept)], head, ahead[kept])[1]
+                        _, right = self.predicted(
+                            ops.xp.take(x, ops.asarray(kept), axis=0), head, ahead[kept]
+                        )
                         sums[head] -= read_back(ops, right).sum(dtype=np.float64)
                     counts[head] += kept.size
         return float((sums / np.maximum(counts, 1)).sum())
 
-    def labels(self, labels: Any, rows: Sequence[Host], batch: bool) -> list[Host]:
+    def labels(self, labels: Any, rows: Sequence[Array], batch: bool) -> list[Array]:
         targets = [np.asarray(row) for row in (labels if batch and np.iterable(labels) else [labels])]
         if [row.shape for row in targets] != [ids.shape for ids in rows]:
             raise InputError("labels must have the shape of the tokens: one label, or -100, for each")
@@ -186,7 +193,11 @@ class AuriStream(Embedder):
             token_ids(np.where(row == IGNORED, np.zeros_like(row), row), self.net.vocabulary, "labels")
         return [row.astype(np.int32) for row in targets]
 
-    def attention_maps(self, tokens: Any, layers: Any = -1) -> Any:
+    @overload
+    def attention_maps(self, tokens: Tokens, layers: Indices = -1) -> Array: ...
+    @overload
+    def attention_maps(self, tokens: Batch, layers: Indices = -1) -> list[Array]: ...
+    def attention_maps(self, tokens: object, layers: Indices = -1) -> Array | list[Array]:
         """A block's causal attention weights, [H, T, T]. A list of blocks, or "all", gives [L, H, T, T]."""
         ops, w, (rows, batch) = self.ops, self.weights, self.sequences(tokens)
         blocks, results = numbers("layers", layers, len(w.blocks)), []
@@ -195,8 +206,8 @@ class AuriStream(Embedder):
             with ops.active():
                 pos = positions(ops, 1, len(ids))
                 for place, x in chosen(auristream.states(ops, w, ops.asarray(ids[None]), pos), blocks):
-                    weights = auristream.attention_map(ops, w.blocks[blocks[place]], x, pos)[0]
-                    read_back(ops, weights, maps[place])
+                    weights = auristream.attention_map(ops, w.blocks[blocks[place]], x, pos)
+                    read_back(ops, ops.to_mutable(weights)[0], maps[place])
             results.append(maps[0] if isinstance(layers, Integral) else maps)
         return results if batch else results[0]
 
@@ -215,14 +226,14 @@ class AuriStream(Embedder):
 
         A full window is prefilled again from its tail, so each token is drawn from what `logits` gives.
         """
-        (rows, batch), trailing = self.sequences(tokens), self.trailing(**windows)
+        (rows, batch), trailing = self.sequences(tokens, prompts=True), self.trailing(**windows)
         self.encode_audio(rows, [audio], 0)
         ends = [
             trailing.start(len(ids)) + trailing.window if limit is None else len(ids) + limit for ids in rows
         ]
         size = self.max_batch_size(len(rows), min(max(ends), trailing.window), batch_size=batch_size)
         texts: list[list[int]] = [ids.tolist() for ids in rows]
-        logits: list[list[Host]] = [[] for _ in rows]
+        logits: list[list[Array]] = [[] for _ in rows]
         stopped = [False] * len(rows)
 
         def request(i: int) -> Request:

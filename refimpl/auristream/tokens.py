@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Ops
-from ..embedding.pooling import Host
-from ..embedding.stream import Pass, chosen
+from ..embedding.stream import States, Stream, Window, chosen
 from ..errors import InputError
 from ..reference import auristream
 from ..reference.arrays import Array
 from ..reference.layers import positions
-from ..reference.weights import Norm
 
 RATE = 200  # tokens a second
 NOT_AUDIO = (
@@ -23,7 +21,7 @@ NOT_AUDIO = (
 )
 
 
-def read_tokens(path: str | os.PathLike[str]) -> Host:
+def read_tokens(path: str | os.PathLike[str]) -> Array:
     """A .npy file's array. WavCoch's [1, T] is one sequence."""
     try:
         with open(path, "rb") as file:
@@ -52,56 +50,41 @@ class Trailing(NamedTuple):
         return max((position - self.window) // self.hop + 1, 0) * self.hop
 
 
-class Sequences:
-    """The rows of one call, which asks for each in turn and for the same layers. Short ones share a pass."""
+class TokenWindows:
+    """`learned` passes each state through the norm that reads it next."""
 
-    def __init__(self, ops: Ops, w: auristream.AuriStream, rows: Sequence[Host]) -> None:
-        self.ops, self.w, self.rows = ops, w, rows
-        self.ready: dict[int, list[tuple[int, Array]]] = {}
+    def __init__(
+        self, ops: Ops, w: auristream.AuriStream, trailing: Trailing, layers: Sequence[int], learned: bool
+    ) -> None:
+        self.ops, self.w, self.trailing, self.layers, self.learned = ops, w, trailing, layers, learned
+        self.width, self.settings = w.norm.gain.shape[0], trailing._asdict()
 
-    def passes(
-        self, row: int, trailing: Trailing, layers: Sequence[int], norms: Sequence[Norm] | None = None
-    ) -> Iterator[Pass]:
-        """`norms`, if given, has one for each layer of the model."""
-        ops, ids, new = self.ops, self.rows[row], 0
+    def open(self, index: int, x: tuple[str, Array]) -> AbstractContextManager[Stream]:
+        name, ids = x
+        return nullcontext(Stream(name, len(ids), RATE, len(ids) / RATE, self.cut(index, ids)))
 
-        def states(tokens: Host, skip: int) -> Iterator[tuple[int, Array]]:  # [B,T] -> [B,T-skip,D] each
-            every = auristream.states(ops, self.w, ops.asarray(tokens), positions(ops, *tokens.shape))
-            for place, x in chosen(every, layers):
-                yield place, ops.norm(x[:, skip:], norms[layers[place]]) if norms else x[:, skip:]
+    def cut(self, index: int, ids: Array) -> Iterator[list[Window]]:
+        done = 0
+        while done < len(ids):
+            first = self.trailing.start(done)
+            stop = min(first + self.trailing.window, len(ids))
+            yield [Window(index, done, stop, done - first, ids[first:stop])]
+            done = stop
 
-        if row not in self.ready and len(group := self.group(row, trailing.window, len(layers))) > 1:
-            longest = max(map(len, group))  # no position sees the padding after it
-            with ops.active():
-                found = list(states(np.stack([np.pad(one, (0, longest - len(one))) for one in group]), 0))
-            for i, one in enumerate(group):
-                self.ready[row + i] = [(place, x[i, : len(one)]) for place, x in found]
-        if row in self.ready:
-            yield Pass(0, len(ids), iter(self.ready.pop(row)))
-            return
-        while new < len(ids):
-            start = trailing.start(new)
-            stop = min(start + trailing.window, len(ids))
-            yield Pass(new, stop, ((place, x[0]) for place, x in states(ids[None, start:stop], new - start)))
-            new = stop
+    def fits(self, batch: list[Window]) -> bool:
+        """First windows share a pass if their padding costs less than the passes that it saves."""
+        most, lengths = self.ops.prefill_chunk_size, [len(window.data) for window in batch]
+        overhead = most if self.ops.on_gpu else 32  # a pass's fixed cost, in positions
+        apart = sum(lengths) + (len(batch) - 1) * overhead
+        return not (batch[0].start or batch[-1].start) and len(batch) * max(lengths) <= min(most, apart)
 
-    def group(self, first: int, window: int, layers: int) -> Sequence[Host]:
-        """The rows from `first` that fit one pass, and whose padding costs less than the passes saved."""
-        ops, stop, longest, total = self.ops, first, 0, 0
-        if first + 1 == len(self.rows):
-            return self.rows[first:]
-        kept = layers * len(self.w.norm.gain) * ops.dtype.itemsize  # bytes for each position
-        most = min(ops.prefill_chunk_size, ops.spare_memory() // 4 // kept)
-        overhead = ops.prefill_chunk_size if ops.on_gpu else 32  # a pass's fixed cost, in positions
-        while stop < len(self.rows) and 0 < (length := len(self.rows[stop])) <= window:
-            longest, total = max(longest, length), total + length
-            if (stop + 1 - first) * longest > min(most, total + (stop - first) * overhead):
-                break
-            stop += 1
-        return self.rows[first:stop]
-
-
-@dataclass
-class Row:
-    sequences: Sequences
-    number: int
+    def states(self, batch: list[Window]) -> States:
+        ops, w = self.ops, self.w
+        tokens = np.zeros((len(batch), max(len(window.data) for window in batch)), np.int32)
+        for row, window in zip(tokens, batch):
+            row[: len(window.data)] = window.data  # no position sees the padding after it
+        norms = [*(block.attention.norm for block in w.blocks), w.norm]
+        every = auristream.states(ops, w, ops.asarray(tokens), positions(ops, *tokens.shape))
+        for place, x in chosen(every, self.layers):
+            x = x[:, batch[0].skip :, :]
+            yield place, ops.norm(x, norms[self.layers[place]]) if self.learned else x

@@ -70,14 +70,15 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, length: str) -> None
 
 
 def add_window_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("long inputs")
+    def length(text: str) -> float:
+        return int(text) if text.isdecimal() else float(text)
+
+    group = parser.add_argument_group("trailing windows, in tokens for tokens and in seconds for audio")
     group.add_argument(
-        "--window", type=int, metavar="N", help="AuriStream: tokens of context (default: 4096)"
+        "--window", type=length, metavar="N", help="context (default: 4096 tokens; audio: off)"
     )
-    group.add_argument(
-        "--hop", type=int, metavar="N", help="AuriStream: tokens between windows (default: half)"
-    )
-    group.add_argument(
+    group.add_argument("--hop", type=length, metavar="N", help="between windows (default: half a window)")
+    parser.add_argument(
         "--progress", action=argparse.BooleanOptionalAction, help="default: for long work in a terminal"
     )
 

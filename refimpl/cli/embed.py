@@ -11,10 +11,10 @@ from ..errors import InputError
 from .common import add_model_arguments, add_window_arguments, check_output, describe, given, load_model, note
 
 EXAMPLES = """\
-  refimpl embed story.wav --model base -o story.npz
+  refimpl embed story.wav --model base --window 16 --hop 2 --bins 2 -o story.npz
   refimpl embed story.npy --model ./auristream --layers all --bins 2 -o story.safetensors
   refimpl embed story.wav --model base --layers 2,4-6 --intervals words.csv -o words.npz
-  refimpl embed clips/*.wav --model base --intervals 'phones/{stem}.tsv' -o embeddings"""
+  refimpl embed clips/*.wav --model base --intervals 'aligned/{stem}.TextGrid' --tier phones -o embeddings"""
 FORMATS = ("npz", "safetensors")
 
 
@@ -42,14 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--layers", type=layer_list, help="such as 6, 0,4-8 or all (default: -1, the last)")
     group.add_argument("--normalize", choices=("l2", "learned"), help="each frame, before pooling")
     group.add_argument("--overlap", type=float, metavar="SECONDS", help="audio: average overlapping windows")
-    pooling = parser.add_argument_group(
-        "pooling (default: a row for each frame)"
-    ).add_mutually_exclusive_group()
+    group = parser.add_argument_group("pooling (default: a row for each frame)")
+    pooling = group.add_mutually_exclusive_group()
     pooling.add_argument("--pool", choices=("mean",), help="one row for the whole input")
     pooling.add_argument("--bins", type=float, metavar="SECONDS", help="a row for each bin")
-    pooling.add_argument(
-        "--intervals", metavar="FILE", help="a CSV or TSV of start and end times; {stem} is the input's"
-    )
+    pooling.add_argument("--intervals", metavar="FILE", help="a table, TextGrid, JSON or SRT; {stem} works")
+    group.add_argument("--tier", metavar="NAME", help="of a TextGrid or transcript (default: words)")
     add_window_arguments(parser)
 
 
@@ -69,10 +67,10 @@ def output_folder(args: argparse.Namespace, inputs: Sequence[Any], several: bool
 
 def run(args: argparse.Namespace) -> int:
     from ..archive import gather
-    from ..embedding.intervals import read_intervals
+    from ..embedding.intervals import as_intervals
     from ..progress import counting
 
-    options = given(args, "layers", "normalize", "overlap", "pool", "bins")
+    options = given(args, "layers", "normalize", "overlap", "pool", "bins", "tier")
     failures = []
 
     def fail(error: Exception) -> None:
@@ -82,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     if not (inputs := gather(args.inputs, fail)):  # before the wait for the model
         return 1
     if args.intervals and "{stem}" not in args.intervals:
-        options["intervals"] = read_intervals(args.intervals)
+        options["intervals"] = as_intervals(args.intervals, args.tier)
     several = len(inputs) + len(failures) > 1
     folder, model = output_folder(args, inputs, several), load_model(args)
     if several:

@@ -1,110 +1,133 @@
-"""An audio encoder over a recording of any length, in windows of 30 s that may overlap."""
+"""Whisper's encoder over a recording of any length: in 30 s windows that may overlap, or in trailing ones."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from itertools import count, islice
 
 import numpy as np
 
-from ..audio import Recording
+from ..audio import AudioInput, Recording
 from ..backend import Ops
+from ..checks import number
 from ..errors import InputError
 from ..reference import mel, voxtral, whisper
 from ..reference.arrays import Array
-from ..transcription.features import centred
-from .stream import Pass, Stream, chosen
+from .stream import States, Stream, Window, by_input, chosen, frames_before
 
 MARGIN = mel.FRAME // 2  # samples that a window's mel needs on each side
 
 
-def numbered_states(
-    ops: Ops, w: whisper.Encoder, projector: voxtral.Projector | None, features: Array
-) -> Iterator[Array]:  # [B,3000,M] -> [B,1500,D] each
-    """transformers' `hidden_states`, whose last has had the final norm; then the projector's rows."""
-    for layer, x in enumerate(whisper.encoder_states(ops, w, features)):
-        yield (x := ops.layer_norm(x, w.norm) if layer == len(w.blocks) else x)
-    if projector is not None:
-        yield voxtral.project(ops, projector, x)
+class AudioWindows:
+    """`learned` passes each state through the norm that reads it next. The other options are in seconds."""
 
+    def __init__(
+        self, ops: Ops, w: whisper.Encoder, projector: voxtral.Projector | None, layers: Sequence[int],
+        learned: bool, overlap: float = 0.0, window: float | None = None, hop: float | None = None,
+        sample_rate: int = 16000,
+    ) -> None:  # fmt: skip
+        self.ops, self.w, self.projector, self.layers, self.learned = ops, w, projector, layers, learned
+        self.size, self.width = w.positions.weight.shape  # of a window's states
+        if projector is not None and max(layers) > len(w.blocks):
+            self.size = self.size * self.width // projector.first.weight.shape[1]
+            self.width = projector.second.weight.shape[0]
+        self.step = w.mel_frames * mel.HOP // self.size  # samples in a frame
+        self.sample_rate, self.rate = sample_rate, mel.RATE / self.step
+        frame, longest = 1 / self.rate, self.size / self.rate
+        self.overlap = round(number("overlap", overlap, 0, (self.size - 1) / self.rate) * self.rate)  # frames
+        self.settings = {"overlap": self.overlap / self.rate}
+        self.is_trailing = window is not None or hop is not None
+        if self.is_trailing:
+            if overlap:
+                raise InputError("give either overlap, or window and hop")
+            window = number("window, in seconds,", longest if window is None else window, frame, longest)
+            hop = number("hop, in seconds,", max(window / 2, frame) if hop is None else hop, frame, window)
+            self.settings = {"window": window, "hop": hop}
+        self.peaks: dict[int, Array] = {}  # of the log-mel of each input that takes several batches
+        self.tails: dict[int, Array] = {}  # each layer's sums for the frames that the next window covers too
 
-class Windows:
-    """Where a recording's windows lie, counted in frames of `step` samples, and their mean."""
+    @contextmanager
+    def open(self, index: int, x: AudioInput) -> Iterator[Stream]:
+        with Recording(x, self.sample_rate) as recording:
+            if not (frames := math.ceil(len(recording) / self.step)):  # only those that cover real audio
+                raise InputError(f"{recording.name}: there are no samples to embed")
+            cut, size = self.trailing if self.is_trailing else self.tiled, self.ops.encoder_batch_size
 
-    def __init__(self, recording: Recording, size: int, step: int, overlap: float) -> None:
-        self.recording, self.size, self.step, self.rate = recording, size, step, mel.RATE / step
-        self.frames = -(-len(recording) // step)  # those that cover real audio
-        self.hop = size - round(overlap * self.rate)
-        if self.hop < 1:
-            raise InputError(f"overlap must be less than the window of {size / self.rate:g} s, not {overlap}")
-        self.starts = range(0, max(self.frames - size, 0) + self.hop, self.hop)
-        self.unfinished: dict[int, Array] = {}  # each layer's sums for frames that later windows cover too
+            def groups() -> Iterator[list[Window]]:
+                windows = cut(index, recording, frames)
+                return iter(lambda: list(islice(windows, size)), [])
 
-    def samples(self, starts: range) -> np.ndarray[Any, Any]:  # -> [B, N + 400]
-        """With margins of real audio, so the mel is a piece of the whole recording's."""
-        mels = self.step // mel.HOP
-        rows = np.stack([centred(self.recording, start * mels, self.size * mels) for start in starts])
-        if starts[-1] == self.starts[-1]:  # mirrored, as at the end of a padded clip
-            rows[-1, -MARGIN:] = rows[-1, -MARGIN - 2 : -2 * MARGIN - 2 : -1]
-        return rows
+            if not self.is_trailing and frames > size * (self.size - self.overlap) + self.overlap:
+                for group in groups():  # the mel has one floor for the whole recording
+                    with self.ops.active():
+                        self.peaks[index] = self.peak(index, self.log_energies(group))
+            yield Stream(recording.name, frames, self.rate, len(recording) / mel.RATE, groups())
 
-    def finished(self, starts: range) -> int:
-        """The first frame that is not final after these windows."""
-        return self.frames if starts[-1] == self.starts[-1] else starts[-1] + self.hop
+    def tiled(self, index: int, recording: Recording, frames: int) -> Iterator[Window]:
+        """With margins of real audio, so that each window's mel is a piece of the whole recording's."""
+        hop = self.size - self.overlap
+        for start in (starts := range(0, max(frames - self.overlap, 1), hop)):
+            x = recording.read(start * self.step - MARGIN, (start + self.size) * self.step + MARGIN)
+            if start == 0:  # mirrored, as at the ends of a padded clip
+                x[:MARGIN] = x[2 * MARGIN : MARGIN : -1]
+            if start == starts[-1]:
+                x[-MARGIN:] = x[-MARGIN - 2 : -2 * MARGIN - 2 : -1]
+            yield Window(index, start, frames if start == starts[-1] else start + hop, 0, x)
 
-    def join(self, ops: Ops, starts: range, place: int, x: Array) -> Array:  # [B,size,D] -> [frames,D]
-        """The frames that these windows finish, each the mean over all the windows that hold it."""
-        xp, size, hop, count = ops.xp, self.size, self.hop, self.finished(starts) - starts[0]
-        if hop == size:
-            return x.reshape(-1, x.shape[2])[:count]
-        sums = xp.zeros((starts[-1] - starts[0] + size, x.shape[2]), ops.wide)
-        sums[: size - hop] = self.unfinished.get(place, 0)
-        for i in range(len(x)):
-            sums[i * hop : i * hop + size] += ops.widen(x[i])
-        self.unfinished[place] = sums[count:].copy()
-        frame = xp.arange(starts[0], starts[0] + count)
-        holders = xp.minimum(frame // hop, len(self.starts) - 1) - xp.maximum((frame - size) // hop, -1)
-        return sums[:count] / holders.astype(ops.wide)[:, None]
+    def trailing(self, index: int, recording: Recording, frames: int) -> Iterator[Window]:
+        """Each hop's frames end a clip of their own, which has silence where the recording has not begun.
 
+        They are the frames that a bin of `hop` seconds takes, so a hop need not be a whole number of frames.
+        """
+        window, hop = self.settings["window"], self.settings["hop"]
+        skip = math.ceil(round(window * self.rate, 6)) - math.ceil(round(hop * self.rate, 6))
+        for n in count():
+            start, stop = frames_before(np.array([n, n + 1]) * hop, self.rate).tolist()
+            if start >= frames:
+                return
+            end = min(stop * self.step, round((n + 1) * hop * mel.RATE))
+            clip = recording.read((start - skip) * self.step, end)
+            clip = np.pad(np.pad(clip, (0, self.size * self.step - len(clip))), MARGIN, "reflect")
+            yield Window(index, start, min(stop, frames), skip, clip)
 
-def encoder_stream(
-    ops: Ops,
-    w: whisper.Encoder,
-    projector: voxtral.Projector | None,
-    recording: Recording,
-    layers: Sequence[int],
-    learned: bool,
-    overlap: float,
-) -> Stream:
-    """`learned` passes each state through the norm that reads it next."""
-    size, width = w.positions.weight.shape
-    stacked = 1
-    if projector is not None and max(layers) > len(w.blocks):
-        stacked, width = projector.first.weight.shape[1] // width, len(projector.second.weight)
-    windows = Windows(recording, size // stacked, 2 * mel.HOP * stacked, overlap)
-    batches = [
-        windows.starts[i : i + ops.encoder_batch_size]
-        for i in range(0, len(windows.starts), ops.encoder_batch_size)
-    ]
+    def fits(self, batch: list[Window]) -> bool:
+        return len(batch) <= self.ops.encoder_batch_size
 
-    def energies(samples: np.ndarray[Any, Any]) -> Array:
-        return mel.log_energies(ops, ops.asarray(samples), w.mel_bins)
+    def log_energies(self, batch: list[Window]) -> Array:  # -> [B,3000,M]
+        samples = self.ops.asarray(np.stack([window.data for window in batch]))
+        return mel.log_energies(self.ops, samples, self.w.mel_bins)
 
-    def states(starts: range, samples: np.ndarray[Any, Any], peaks: list[Array]) -> Iterator[Any]:
-        log = energies(samples)
-        features = mel.normalise(ops, log, ops.xp.stack([log.max(), *peaks]).max())
-        for place, x in chosen(numbered_states(ops, w, projector, features), layers):
-            if learned and layers[place] < len(w.blocks):
-                x = ops.norm(x, w.blocks[layers[place]].attention.norm)
-            yield place, windows.join(ops, starts, place, x)
+    def peak(self, index: int, log: Array) -> Array:
+        peak = self.ops.xp.max(log)
+        return self.ops.xp.maximum(peak, self.peaks[index]) if index in self.peaks else peak
 
-    def passes() -> Iterator[Pass]:
-        peaks: list[Array] = []  # the mel has one floor for the whole recording
-        for starts in batches if len(batches) > 1 else []:
-            samples = windows.samples(starts)
-            with ops.active():
-                peaks = [ops.xp.stack([energies(samples).max(), *peaks]).max()]
-        for starts in batches:
-            yield Pass(starts[0], windows.finished(starts), states(starts, windows.samples(starts), peaks))
+    def states(self, batch: list[Window]) -> States:
+        ops, w, log = self.ops, self.w, self.log_energies(batch)
+        if self.is_trailing:  # the recording's peak would tell a window of later audio
+            peaks = ops.xp.max(log, axis=(1, 2))
+        else:
+            each = {index: self.peak(index, log[rows, ...]) for index, rows in by_input(batch)}
+            peaks = ops.xp.stack([each[window.input] for window in batch])
+        for place, x in chosen(self.numbered(mel.normalise(ops, log, peaks[:, None, None])), self.layers):
+            if self.learned and self.layers[place] < len(w.blocks):
+                x = ops.norm(x, w.blocks[self.layers[place]].attention.norm)
+            yield place, self.averaged(batch, place, x) if self.overlap else x[:, batch[0].skip :, :]
 
-    settings = {"overlap": (windows.size - windows.hop) / windows.rate}
-    duration = len(recording) / mel.RATE
-    return Stream(recording.name, windows.frames, windows.rate, duration, layers, width, settings, passes())
+    def numbered(self, features: Array) -> Iterator[Array]:  # [B,3000,M] -> [B,1500,D] each
+        """transformers' `hidden_states`, whose last has had the final norm; then the projector's rows."""
+        for layer, x in enumerate(whisper.encoder_states(self.ops, self.w, features)):
+            yield (x := self.ops.layer_norm(x, self.w.norm) if layer == len(self.w.blocks) else x)
+        if self.projector is not None:
+            yield voxtral.project(self.ops, self.projector, x)
+
+    def averaged(self, batch: list[Window], place: int, x: Array) -> Array:
+        """Each frame becomes the mean over its own window and the earlier ones that hold it."""
+        ops, hop = self.ops.mutable, self.size - self.overlap
+        x, frame = self.ops.to_mutable(self.ops.widen(x)).copy(), ops.xp.arange(self.size)
+        earlier = ((self.size - 1 - frame) // hop).astype(ops.wide)[:, None]  # fewer at a recording's start
+        for window, sums in zip(batch, x):
+            if window.start:
+                sums[: self.overlap] += self.tails[place]
+            self.tails[place] = sums[hop:].copy()
+            sums /= 1 + ops.xp.minimum(earlier, window.start // hop)
+        return x

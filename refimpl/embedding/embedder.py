@@ -1,88 +1,99 @@
-"""`embed`, for all three families. `Embedder` pools and stores; a family supplies the stream of frames."""
+"""`embed`, for all three families. `Embedder` pools and stores; a family supplies its `Windows`."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain
 from numbers import Integral, Number
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
-from ..audio import Recording
-from ..checks import is_batch, number
+from ..audio import AudioInput
 from ..errors import InputError
 from ..model import Model
 from ..progress import counting
 from ..reference import voxtral, whisper
+from ..reference.arrays import Array
 from . import pooling
-from .audio import encoder_stream
-from .intervals import as_intervals
-from .pooling import Host, Sink, Spans
+from .audio import AudioWindows
+from .intervals import IntervalsInput
+from .pooling import Result, Sink, Spans
 from .store import saving
-from .stream import Stream, unit_length
+from .stream import Stream, Window, Windows, batched
 
-OPTIONS = ("layers", "pool", "bins", "intervals", "normalize", "progress")
+Indices: TypeAlias = int | np.integer[Any] | Sequence[int] | Array | Literal["all"]
+
+
+class PoolingOptions(TypedDict, total=False):
+    pool: Literal["mean"] | None
+    bins: float | None
+    intervals: IntervalsInput | None
+    tier: str | None
+    normalize: Literal["l2", "learned"] | None
+    progress: bool | None
+
+
+class EmbedOptions(PoolingOptions, total=False):
+    window: float | None
+    hop: float | None
+    overlap: float
+    sample_rate: int
 
 
 class Embedder(Model):
-    stream_options: ClassVar[tuple[str, ...]]  # the keywords of `frame_stream`
+    window_options: ClassVar[tuple[str, ...]]  # the keywords of `windows`
 
-    def frame_stream(self, x: Any, layers: Any, learned: bool) -> AbstractContextManager[Stream]:
+    def windows(self, layers: Indices, learned: bool, **options: Any) -> Windows:
         raise NotImplementedError
 
-    def several(self, x: Any) -> bool:
-        """Whether `x` is a batch of inputs."""
-        return is_batch(x) or (isinstance(x, list | tuple) and bool(x) and not isinstance(x[0], Number))
+    def inputs(self, x: Any) -> tuple[Sequence[object], bool]:
+        """What `Windows.open` takes, for each input, and whether they were given as a batch."""
+        batch = isinstance(x, list | tuple) and bool(x) and not isinstance(x[0], Number)
+        return x if batch else [x], batch
 
-    def embed(self, x: Any, layers: Any = -1, *, progress: bool | None = None, **options: Any) -> Any:
-        """Hidden states of audio (Whisper, Voxtral) or tokens (AuriStream) of any length: numpy [T, D].
+    @overload
+    def embed(self, x: AudioInput, layers: Indices = -1, **options: Unpack[EmbedOptions]) -> Array: ...
+    @overload
+    def embed(
+        self, x: Sequence[AudioInput], layers: Indices = -1, **options: Unpack[EmbedOptions]
+    ) -> list[Array]: ...
+    def embed(self, x: object, layers: Indices = -1, **options: Any) -> Array | list[Array]:
+        """Hidden states of audio or tokens of any length: numpy [T, D]. A list of inputs gives a list.
 
         layers: a number, where 0 enters the first block and -1 is the last; a list or "all" gives [L, T, D].
         pool="mean": one vector, with no T axis.
         bins: seconds; one row for each bin.
-        intervals: a CSV or TSV file, or rows of (start, end) in seconds; one row for each.
+        intervals: a table, TextGrid (see `tier`), transcript or rows of (start, end); one row for each.
         normalize: "l2" or "learned", applied to each frame before pooling.
-        overlap (seconds) and sample_rate, for audio; window and hop (tokens), for AuriStream.
-
-        A list of inputs gives a list.
+        window, hop: trailing windows, in seconds for audio and in tokens for tokens.
+        overlap (seconds) and sample_rate: for audio.
         """
-        if self.several(x):
-            results = []
-            with counting(len(x), "inputs", progress) as reach:
-                for item in x:
-                    results.append(self.embed(item, layers, progress=progress and None, **options))
-                    reach(len(results))
-            return results
-        with self.planned(x, layers, **options) as (stream, spans):
-            states = np.empty((len(stream.layers), len(spans.start), stream.width), self.ops.wide)
-            self.compute(stream, spans, states, progress)
-        states = states[:, 0] if spans.kind == "mean" else states
-        return states[0] if isinstance(layers, Integral) else states
+        (inputs, batch), results = self.inputs(x), list[Array]()
+
+        def allocate(windows: Windows, stream: Stream, spans: Spans) -> Array:
+            states = np.empty((len(windows.layers), len(spans.start), windows.width), self.ops.wide)
+            view = states[:, 0] if spans.kind == "mean" else states
+            results.append(view[0] if isinstance(layers, Integral) else view)
+            return states
+
+        self.compute(inputs, layers, allocate, **options)
+        return results if batch else results[0]
 
     def save_embeddings(
-        self,
-        x: Any,
-        path: str | os.PathLike[str],
-        layers: Any = -1,
-        *,
-        progress: bool | None = None,
-        **options: Any,
-    ) -> None:
+        self, x: AudioInput, path: str | os.PathLike[str], layers: Indices = -1,
+        **options: Unpack[EmbedOptions],
+    ) -> None:  # fmt: skip
         """`embed` of one input, written to .npz or .safetensors as it is made, with times and labels."""
-        if self.several(x):
-            raise InputError(f"{path}: an embeddings file holds one input, not a batch of {len(x)}")
-        about: dict[str, Any] = {
-            "model": self.origin(),
-            "family": self.family,
-            "backend": self.backend,
-            "dtype": self.dtype,
-        }
-        about |= {"normalize": options.get("normalize")}
-        with (
-            self.planned(x, layers, **options) as (stream, spans),
-            saving(path, stream, spans, self.ops.wide, about) as spool,
-        ):
-            self.compute(stream, spans, spool, progress)
+        inputs, batch = self.inputs(x)
+        if batch:
+            name = x if isinstance(x, str | os.PathLike) else path
+            raise InputError(f"{name}: an embeddings file holds one input, not a batch of {len(inputs)}")
+        about = {"model": self.origin(), "family": self.family, "backend": self.backend, "dtype": self.dtype}
+        save = partial(saving, path, self.ops.wide, {**about, "normalize": options.get("normalize")})
+        with ExitStack() as stack:
+            self.compute(inputs, layers, lambda *plan: stack.enter_context(save(*plan)), **options)
 
     def origin(self) -> str:
         """A hub model's name and revision, or else the folder."""
@@ -91,70 +102,59 @@ class Embedder(Model):
                 return f"{repo.removeprefix('models--').replace('--', '/')}@{revision}"
         return str(self.folder or "random weights")
 
-    @contextmanager
-    def planned(
-        self,
-        x: Any,
-        layers: Any,
-        pool: str | None = None,
-        bins: float | None = None,
-        intervals: Any = None,
-        normalize: str | None = None,
-        **options: Any,
-    ) -> Iterator[tuple[Stream, Spans]]:
-        """Checks everything. No block of the model has run yet."""
-        refuse_unknown(options, self.stream_options, OPTIONS, self.family)
-        if pool not in (None, "mean"):
-            raise InputError(f"pool must be 'mean' or None, not {pool!r}; see also bins and intervals")
+    def compute(
+        self, inputs: Sequence[object], layers: Indices,
+        allocate: Callable[[Windows, Stream, Spans], Array | Sink], *, normalize: str | None = None,
+        progress: bool | None = None, **options: Any,
+    ) -> None:  # fmt: skip
+        """`allocate` is called for each input in turn, and gives the [layers, rows, D] to fill."""
+        refuse_unknown(options, [*PoolingOptions.__annotations__, *self.window_options], self.family)
         if normalize not in (None, "l2", "learned"):
             raise InputError(f"normalize must be 'l2', 'learned' or None, not {normalize!r}")
-        if sum(option is not None for option in (pool, bins, intervals)) > 1:
-            raise InputError("give only one of pool, bins and intervals")
-        bins = None if bins is None else number("bins", bins, 0.005)
-        intervals = None if intervals is None else as_intervals(intervals)
-        with self.frame_stream(x, layers, normalize == "learned", **options) as stream:
-            if intervals is not None:
-                spans = pooling.in_intervals(stream, intervals)
-            elif bins is not None:
-                spans = pooling.in_bins(stream, bins)
-            else:
-                spans = pooling.whole_input(stream) if pool else pooling.per_frame(stream)
-            yield unit_length(self.ops, stream) if normalize == "l2" else stream, spans
+        cut = {name: options.pop(name) for name in self.window_options if name in options}
+        windows, spans_of = self.windows(layers, normalize == "learned", **cut), pooling.choose(**options)
+        ops, results, several = self.ops, list[Result](), len(inputs) > 1
 
-    def compute(self, stream: Stream, spans: Spans, states: Host | Sink, progress: bool | None) -> None:
-        with counting(stream.frames, "frames", progress) as reach:
-            for frames in pooling.compute(self.ops, stream, spans, states):
-                reach(frames)
+        def groups() -> Generator[list[Window], None, None]:
+            for index, x in enumerate(inputs):
+                with windows.open(index, x) as stream:
+                    spans = spans_of(stream)
+                    results.append(Result(spans, allocate(windows, stream, spans)))
+                    for group in stream.groups:
+                        yield group
+                        if group[-1].stop >= results[-1].frames:
+                            break
+
+        with closing(groups()) as opened:
+            first = next(opened)  # which tells how long a single input is
+            total, unit = (len(inputs), "inputs") if several else (results[0].frames, "frames")
+            fill = pooling.copy_frames if results[0].spans.kind == "frames" else pooling.pool_frames
+            with counting(total, unit, progress) as reach:
+                for batch in batched(chain([first], opened), windows.fits):
+                    with ops.active():
+                        states = pooling.given_frames(ops, batch, windows.states(batch), normalize == "l2")
+                        fill(ops.mutable, batch, states, results)
+                    reach(batch[-1].input + 1 if several else min(batch[-1].stop, total))
 
 
 class AudioEmbedder(Embedder):
-    """For a model with Whisper's encoder. Voxtral's projector counts as one more layer."""
+    """For a model with Whisper's encoder. A projector after it counts as one more layer."""
 
-    stream_options = ("overlap", "sample_rate")
+    window_options = ("window", "hop", "overlap", "sample_rate")
 
     def audio_layers(self) -> tuple[whisper.Encoder, voxtral.Projector | None]:
-        return self.weights.encoder, None
+        raise NotImplementedError
 
-    def several(self, x: Any) -> bool:
-        return isinstance(x, list | tuple) and super().several(x)  # an array of two axes has channels
-
-    @contextmanager
-    def frame_stream(
-        self, x: Any, layers: Any, learned: bool, overlap: float = 0.0, sample_rate: int = 16000
-    ) -> Iterator[Stream]:
+    def windows(self, layers: Indices, learned: bool, **options: Any) -> Windows:
         encoder, projector = self.audio_layers()
-        count, overlap = len(encoder.blocks) + 1, number("overlap", overlap, 0)
-        every = isinstance(layers, str) and layers == "all"
-        layers = numbers("layers", layers, count + (projector is not None and not every))
-        if min(layers) < count == max(layers):
+        count = len(encoder.blocks) + 1
+        wanted = numbers("layers", layers, count + (projector is not None and not isinstance(layers, str)))
+        if min(wanted) < count == max(wanted):
             raise InputError(f"layer {count}, the projector, has its own rate and width; ask for it alone")
-        with Recording(x, sample_rate) as recording:
-            if not len(recording):
-                raise InputError(f"{recording.name}: there are no samples to embed")
-            yield encoder_stream(self.ops, encoder, projector, recording, layers, learned, overlap)
+        return AudioWindows(self.ops, encoder, projector, wanted, learned, **options)
 
 
-def numbers(what: str, given: Any, count: int) -> list[int]:
+def numbers(what: str, given: Indices, count: int) -> list[int]:
     """One index, several or "all", out of `count`. Negative ones count from the end."""
     if isinstance(given, str) and given == "all":
         return list(range(count))
@@ -165,6 +165,6 @@ def numbers(what: str, given: Any, count: int) -> list[int]:
     return [int(item) % count for item in items]
 
 
-def refuse_unknown(options: dict[str, Any], known: Sequence[str], others: Sequence[str], family: str) -> None:
+def refuse_unknown(options: dict[str, Any], known: Sequence[str], family: str) -> None:
     for name in options.keys() - set(known):
-        raise InputError(f"unknown option {name!r} for {family}; choose from {', '.join([*others, *known])}")
+        raise InputError(f"unknown option {name!r} for {family}; choose from {', '.join(known)}")

@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..output import atomic
 from ..reference.arrays import Array
 from .pooling import Spans
-from .stream import Stream
+from .stream import Stream, Windows
 
 FORMAT, VERSION = "refimpl-embeddings", 1
 ARRAYS = ("states", "layers", "start", "end", "frames")
@@ -60,15 +60,16 @@ class Spool:
 
 @contextmanager
 def saving(
-    path: str | os.PathLike[str], stream: Stream, spans: Spans, dtype: np.dtype[Any], about: dict[str, Any]
-) -> Iterator[Spool]:
+    path: str | os.PathLike[str], dtype: np.dtype[Any], about: dict[str, Any],
+    windows: Windows, stream: Stream, spans: Spans,
+) -> Iterator[Spool]:  # fmt: skip
     pack = pack_npz if suffix_of(path) == ".npz" else pack_safetensors
-    layers, frames = np.array(stream.layers, np.int64), spans.stop - spans.first
+    layers, frames = np.array(windows.layers, np.int64), spans.stop - spans.first
     arrays = {"layers": layers, "start": spans.start, "end": spans.end, "frames": frames}
-    metadata = {"format": FORMAT, "version": VERSION, **about, "input": stream.name, **stream.settings}
+    metadata = {"format": FORMAT, "version": VERSION, **about, "input": stream.name, **windows.settings}
     metadata.update(duration=stream.duration, rate=stream.rate, pooling=spans.kind, labels=spans.labels)
     with atomic(path) as partial, tempfile.TemporaryFile(dir=partial.parent) as spool:
-        yield (states := Spool(spool, (len(layers), len(frames), stream.width), dtype))
+        yield (states := Spool(spool, (len(layers), len(frames), windows.width), dtype))
         spool.seek(0)
         with partial.open("wb+") as file:
             pack(file, states, arrays, json.dumps(metadata))

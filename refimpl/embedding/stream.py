@@ -1,46 +1,74 @@
-"""A long input's hidden states, a pass of the model at a time, so that memory stays bounded."""
+"""What `embed` asks of a family: its inputs cut into windows, and the hidden states of a batch of windows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ..backend import Ops
+import numpy as np
+
 from ..reference.arrays import Array
 
+States: TypeAlias = Iterator[tuple[int, Array]]  # a layer's place among those asked for, and its [B,T,D]
 
-class Pass(NamedTuple):
-    """Frames `start` to `stop`. Each pass begins where the one before it ended."""
 
+class Window(NamedTuple):
+    """It gives frames `start` to `stop` of an input. The next one carries on from there."""
+
+    input: int  # the input's place in the list
     start: int
     stop: int
-    # Each layer's place among those asked for, and its [stop - start, D]. The model runs as this is
-    # drawn from, so draw inside `ops.active()`, and to the end.
-    states: Iterator[tuple[int, Array]]
+    skip: int  # frames of context before `start`; the same throughout a batch
+    data: Array  # samples or tokens, on the host
 
 
 class Stream(NamedTuple):
+    """One input. Its windows are cut as they are needed, so memory does not grow with its length."""
+
     name: str
     frames: int
     rate: float  # frames a second
     duration: float  # seconds; the last frame may reach past it
+    groups: Iterator[list[Window]]  # the windows of a group stay in one batch
+
+
+class Windows(Protocol):
+    """A model, with the layers and windows that one call asks for."""
+
     layers: Sequence[int]
     width: int
-    settings: dict[str, Any]  # how the input was cut into windows
-    passes: Iterator[Pass]
+    settings: dict[str, Any]  # for a stored file's metadata
+
+    def open(self, index: int, x: Any) -> AbstractContextManager[Stream]: ...
+    def fits(self, batch: list[Window]) -> bool: ...
+    def states(self, batch: list[Window]) -> States:
+        """From frame `skip` on. The model runs as this is iterated, so do that inside `ops.active()`."""
 
 
-def chosen(states: Iterable[Array], layers: Sequence[int]) -> Iterator[tuple[int, Array]]:
+def batched(groups: Iterable[list[Window]], fits: Callable[[list[Window]], bool]) -> Iterator[list[Window]]:
+    """Neighbouring groups share a pass of the model, whichever inputs they come from."""
+    batch: list[Window] = []
+    for group in groups:
+        if batch and not fits(batch + group):
+            yield batch
+            batch = []
+        batch += group
+    yield from [batch] if batch else []
+
+
+def by_input(batch: list[Window]) -> list[tuple[int, slice]]:
+    """Each input in a batch, and where its windows lie."""
+    inputs = [window.input for window in batch]
+    return [(i, slice(bisect_left(inputs, i), bisect_right(inputs, i))) for i in dict.fromkeys(inputs)]
+
+
+def chosen(states: Iterable[Array], layers: Sequence[int]) -> States:
     """The states of `layers`, each with its place in that list. No later block is run."""
     for layer, x in enumerate(islice(states, max(layers) + 1)):
         yield from ((place, x) for place, wanted in enumerate(layers) if wanted == layer)
 
 
-def unit_length(ops: Ops, stream: Stream) -> Stream:
-    """Scale each frame to length 1. A frame of zeros stays so."""
-
-    def scaled(states: Iterator[tuple[int, Array]]) -> Iterator[tuple[int, Array]]:
-        for place, x in states:
-            x = ops.widen(x)
-            yield place, x / ops.xp.maximum(ops.xp.sqrt((x * x).sum(axis=-1, keepdims=True)), 1e-12)
-
-    return stream._replace(passes=(part._replace(states=scaled(part.states)) for part in stream.passes))
+def frames_before(seconds: Array | float, rate: float) -> Array:
+    """How many frames have their centres before each time. Rounding settles a time that is a centre."""
+    return np.ceil(np.round(seconds * rate - 0.5, 6)).astype(np.int64)

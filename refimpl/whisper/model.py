@@ -70,6 +70,9 @@ class Whisper(Transcriber, AudioEmbedder):
 
     # The raw model.
 
+    def audio_layers(self) -> tuple[whisper.Encoder, None]:
+        return self.weights.encoder, None
+
     def encode(
         self, audio: AudioInput | None = None, *, features: Array | None = None, sample_rate: int = 16000
     ) -> Array:

@@ -78,7 +78,7 @@ def test_short_rows_share_a_pass_and_equal_their_own(model, monkeypatch, options
     monkeypatch.setattr(auristream, "states", lambda *given: shapes.append(given[2].shape) or states(*given))
     for result, expected in zip(model.embed(rows, **options), alone, strict=True):
         close(result, expected)
-    assert shapes[0] == (3, 14) and shapes[-1] == (4, 12)
+    assert shapes[0] == ((4, 16) if "window" in options else (3, 14)) and shapes[-1] == (4, 12)
     for row, scores in zip(rows, model.score(rows), strict=True):
         close(scores.entropy, model.score(row).entropy)
 
@@ -158,6 +158,7 @@ def test_bad_tokens(model, golden, method):
         ([], "empty"),
         ([[1], []], "empty"),
         (np.zeros((0, 4), int), "empty|one sequence"),
+        (np.zeros((2, 2, 2), int), "one sequence"),
         ([1.5], "whole numbers"),
         (None, "whole numbers"),
         ("missing.npy", "missing.npy: No such file"),
@@ -199,6 +200,16 @@ def test_bad_tokens(model, golden, method):
 def test_bad_options(model, method, options, message):
     with pytest.raises(InputError, match=message):
         getattr(model, method)([1, 2, 3], **options)
+
+
+@pytest.mark.parametrize("method", ["logits", "embed", "score", "loss", "attention_maps"])
+def test_a_column_of_tokens_is_not_taken_for_a_batch(model, method):
+    with pytest.raises(InputError, match=r"shape \[60, 1\] means 60 sequences of one token.*flatten"):
+        getattr(model, method)(IDS[:, None])
+
+
+def test_prompts_may_be_of_one_token(model):
+    assert model.generate(IDS[:2, None], None, 3) == [model.generate([i], None, 3) for i in IDS[:2]]
 
 
 def test_attention_maps_stop_at_the_context(model):

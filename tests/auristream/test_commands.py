@@ -100,6 +100,7 @@ def test_embed_goes_on_after_a_bad_file(run, tmp_path):
         ("embed one.npy --overlap 2 -o e.npz", "unknown option 'overlap'"),
         ("score one.npy -o one.npy", "ends in .tsv"),
         ("score one.npy --hop 0 -o s.tsv", "hop must be"),
+        ("score one.npy --hop 2.5", "hop must be a whole number"),
         ("generate one.npy -o one.npy", "would be overwritten"),
         ("generate one.npy -o a.npy --logits a.npy", "would be overwritten"),
         ("generate one.npy --top-p 2 -o a.npy", "top_p"),
@@ -110,6 +111,12 @@ def test_one_line_and_no_output(run, tmp_path, command, message):
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one.npy", "two.npy"]
+
+
+def test_a_column_of_tokens_gets_a_message(run):
+    np.save("column.npy", IDS[:, None])
+    status, out, err = run("score column.npy")
+    assert (status, out) == (1, "") and "column.npy: the shape [90, 1]" in err
 
 
 def test_other_families_do_not_score(run, golden):

@@ -55,7 +55,7 @@ def test_only_the_frames_of_real_audio_and_the_same_as_encode(models, family, sa
 @pytest.mark.parametrize(("overlap", "batch"), [(0, 2), (4, 1), (21, 1), (21, 2)])
 def test_windows_are_cut_from_one_mel_and_averaged(models, monkeypatch, overlap, batch):
     model, audio = models["whisper"], noise(61.01 if overlap < 20 else 50)
-    monkeypatch.setattr(model.ops, "windows", batch)
+    monkeypatch.setattr(model.ops, "encoder_batch_size", batch)
     features = mel.log_mel(model.ops, np.pad(audio, (0, 480_000))[None], 80)
     frames, start = -(-len(audio) // 320), 0
     sums, counts = np.zeros((frames + 1500, 128)), np.zeros((frames + 1500, 1))
@@ -90,7 +90,7 @@ def test_batches_rates_and_bad_input(models):
     model = models["whisper"]
     assert [len(one) for one in model.embed([noise(1), noise(2)], 0, sample_rate=32000)] == [25, 50]
     assert len(model.embed(np.stack([noise(1)] * 2, axis=1), 0)) == 50  # stereo, not a batch
-    for audio, options in [(noise(1)[:0], {}), (noise(1), {"overlap": 30}), (noise(1), {"hop": 5})]:
+    for audio, options in [(noise(1)[:0], {}), (noise(1), {"overlap": 30}), (noise(1), {"hop": 31})]:
         with pytest.raises(InputError):
             model.embed(audio, **options)
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import refimpl
 from refimpl import InputError
-from refimpl.embedding import pooling
 
 IDS = np.random.default_rng(0).integers(64, size=101)
 CUT = {"window": 24, "hop": 10}
@@ -22,11 +21,6 @@ def model(golden):
 @pytest.fixture(scope="module")
 def frames(model):
     return model.embed(IDS, "all", **CUT)
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(pooling, "CHUNK", 7)
 
 
 @given(st.lists(st.lists(st.integers(0, 202), min_size=2, max_size=2).map(sorted), min_size=1, max_size=8))
@@ -60,8 +54,7 @@ def test_intervals_past_the_end(model, frames):
 
 
 @pytest.mark.parametrize("to_file", [False, True])
-def test_memory_is_far_below_the_size_of_the_frames(model, tmp_path, monkeypatch, to_file):
-    monkeypatch.undo()
+def test_memory_is_far_below_the_size_of_the_frames(model, tmp_path, to_file):
     ids = np.zeros(100_000, np.int32)  # 64 MB of frames
     tracemalloc.start()
     if to_file:
