@@ -97,11 +97,11 @@ def test_attention_whose_scores_are_all_far_from_zero(ops, offset):
         assert_close(ops.attention(q, KV(k, 1e9 * v), pos), EXACT.attention(q, KV(k, 1e9 * v), pos))
 
 
-def test_store(ops):
+def test_update_kv_cache(ops):
     k, v, pos = normal(2, 700, 4, 64), normal(2, 700, 4, 64, seed=1), np.arange(700) + np.array([[0], [9]])
     got, expected = (ops.new_cache(1, 3, 720, 4, 64) for _ in range(2))
     ops.update_kv_cache(KV(*got[0], np.array([2, 0])), k, v, pos)
-    EXACT.store(KV(*expected[0], np.array([2, 0])), k, v, pos)
+    EXACT.update_kv_cache(KV(*expected[0], np.array([2, 0])), k, v, pos)
     assert np.array_equal(got, expected)
 
 
