@@ -19,6 +19,7 @@ from .common import EXPECTED, describe, note
 COMMANDS = {
     "transcribe": "speech to text or subtitles (Whisper, Voxtral)",
     "chat": "ask about audio (Voxtral)",
+    "serve": "answer OpenAI's audio API over HTTP (Whisper, Voxtral)",
     "embed": "write hidden states, per frame or pooled (all models)",
     "score": "write each token's surprisal and entropy (AuriStream)",
     "generate": "continue a sequence of tokens (AuriStream)",

@@ -113,6 +113,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for name, (kind, summary) in flags.items():
             add(group, name, kind, summary)
     parser.add_argument("--no-vad", "--no_vad", dest="vad", action="store_false", default=argparse.SUPPRESS)
+    parser.add_argument("--live", action="store_true", help="with -: print each segment as it is spoken")
+    parser.add_argument("--raw", action="store_true", help="with --live: the bytes are 16 kHz mono s16le")
     parser.set_defaults(output_format=None, output_dir=None, skip_existing=False, overwrite=False)
     parser.set_defaults(verbose=True, progress=None, fp16=True, threads=None, refuse=parser.error)
 
@@ -137,6 +139,7 @@ def run(args: argparse.Namespace) -> int:
 
     from ..checks import number, whole
     from ..whisper.checks import whisper_options
+    from .live import LiveRun
     from .transcribing import Run
 
     if not args.audio:
@@ -151,4 +154,4 @@ def run(args: argparse.Namespace) -> int:
     if layout.get("highlight_words") and decoding.get("word_timestamps") is False:
         raise InputError("--highlight-words cannot go with --word-timestamps False")
     threadpool_limits(whole("threads", args.threads or 0, 0) or None)
-    return Run(args, decoding | voxtral, layout).all()
+    return (LiveRun if args.live or args.raw else Run)(args, decoding | voxtral, layout).all()

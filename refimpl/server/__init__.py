@@ -1,0 +1,1 @@
+"""OpenAI's audio API over one model. docs/server.md describes it."""
