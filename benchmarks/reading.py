@@ -1,6 +1,6 @@
 """How fast audio files are read, one at a time and read ahead, beside a bare PyAV loop that resamples.
 
-python benchmarks/reading.py [--minutes 10] [--files 200]
+python benchmarks/reading.py [--minutes 10] [--long-files 4] [--files 200] [--kind mp3]
 """
 
 import argparse
@@ -39,6 +39,13 @@ def bare(paths):
             [out.to_ndarray() for frame in container.decode(audio=0) for out in resampler.resample(frame)]
 
 
+def codec_alone(paths):
+    for path in paths:
+        with av.open(path) as container:
+            for _ in container.decode(audio=0):
+                pass
+
+
 def serial(paths):
     for path in paths:
         Recording(path).close()
@@ -75,18 +82,20 @@ def busy_processes(paths):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--minutes", type=float, default=10, help="of each of four long files")
+    parser.add_argument("--minutes", type=float, default=10, help="of each long file")
+    parser.add_argument("--long-files", type=int, default=4)
+    parser.add_argument("--kind", help="only this one")
     parser.add_argument("--files", type=int, default=200, help="of nine seconds")
     args = parser.parse_args()
     speech = read(ROOT / "examples" / "sample.flac")
     with tempfile.TemporaryDirectory() as folder:
-        for kind, rate, channels in KINDS:
-            for seconds, count in ((60 * args.minutes, 4), (9, args.files)):
+        for kind, rate, channels in (row for row in KINDS if args.kind in (None, row[0])):
+            for seconds, count in ((60 * args.minutes, args.long_files), (9, args.files)):
                 samples = np.resize(resample_poly(speech, rate, 16000), round(seconds * rate))
                 path = Path(folder, f"audio.{kind}")
                 path.write_bytes(encode(kind, np.stack([samples] * channels, axis=1), rate))
                 row = {"kind": kind, "rate": rate, "channels": channels, "seconds": seconds, "files": count}
-                for way in (bare, serial, ahead, busy_threads, busy_processes):
+                for way in (codec_alone, bare, serial, ahead, busy_threads, busy_processes):
                     start = time.perf_counter()
                     way([path] * count)
                     row[f"{way.__name__}_times_real_time"] = round(

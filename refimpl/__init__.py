@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import BackendError, CheckpointError, InputError, RefimplError
+from .errors import AudioTooLongError, BackendError, CheckpointError, InputError, RefimplError
 
 if TYPE_CHECKING:
     from .embedding.store import load_embeddings
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .transcript import load_transcript
 
 __all__ = [
+    "AudioTooLongError",
     "BackendError",
     "CheckpointError",
     "InputError",

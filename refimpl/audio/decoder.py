@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import av
@@ -25,14 +25,14 @@ GROUP = 8  # a file's blocks are passed on in groups, since each costs a turn at
 def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) -> Decoded:
     timeline, failure = Timeline(), None
     with opened(audio, name, live) as part:
-        while True:  # once for each of the files that were joined
+        for number in count(1):  # of the files that were joined
             part = part if raw else after_tags(part)
             try:
                 track = open_track(part, timeline, raw)
                 with track.container as container:
-                    if (count := len(container.streams.audio)) > 1:
+                    if (tracks := len(container.streams.audio)) > 1:
                         which = container.streams.audio.index(track.stream) + 1
-                        yield f"{name}: of its {count} audio tracks, number {which} is read"
+                        yield f"{name}: of its {tracks} audio tracks, number {which} is read"
                     if container.duration and part.size:
                         yield timeline.now + container.duration / av.time_base
                     samples = resampled(
@@ -45,6 +45,9 @@ def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) ->
                 if end > MOST_TAGS or HEADER.match(part.peek(0, 32)) or (end > 1024 and not timeline.now):
                     timeline.lose(0)
             if raw or end >= part.size:
+                break
+            if number > 100 + 10 * timeline.now:  # headers with next to nothing between them
+                timeline.lose(0)
                 break
             part = part.cut(end)
     if failure and not timeline.now:

@@ -51,12 +51,12 @@ class Mixer:
         self.loudest = 0
 
     def __call__(self, x: Samples, rate: int) -> Block:  # [C, n]
-        if len(x) == 1:
-            return x
+        if len(x) == 1 or (len(x) == 2 and np.array_equal(x[0], x[1])):
+            return x[:1]
         block, rows = np.zeros((2, x.shape[1]), np.float32), 1
         for start in range(0, x.shape[1], rate):
             second = np.ascontiguousarray(x[:, start : start + rate])
-            mean = second.mean(axis=0, out=block[0, start : start + rate])
+            mean = np.divide(second.sum(axis=0), len(x), out=block[0, start : start + rate])
             power, mean_power = variance(second), variance(mean)
             if mean_power < 0.5 * power.sum() / len(x) ** 2:  # half of what unrelated channels keep
                 # Between equals, keep to one: each change would flip the sign, and click.
@@ -70,7 +70,7 @@ class Mixer:
 
 def variance(x: Samples) -> Samples:
     """Along the last axis; four times as fast as `var`."""
-    return np.einsum("...n,...n->...", x, x) / x.shape[-1] - x.mean(axis=-1) ** 2
+    return np.einsum("...n,...n->...", x, x) / x.shape[-1] - (np.einsum("...n->...", x) / x.shape[-1]) ** 2
 
 
 def too_long(name: str, limit: float) -> AudioTooLongError:

@@ -72,6 +72,11 @@ def test_an_unreadable_file_among_joined_ones():
     assert len(samples) / 16000 == pytest.approx(12, abs=0.05)
 
 
+def test_endless_headers_are_given_up_on():
+    samples, place = damaged(sound("wav") + encode("wav", np.zeros(1), 16000) * 20000)
+    assert place == 12 and len(samples) < 12 * 16000 + 1000
+
+
 def test_silence_for_wild_timestamps_is_bounded(monkeypatch):
     monkeypatch.setattr(timeline, "MOST_SILENCE", 100.0)
     jump = encode("ts", signal(2), 16000) + encode("ts", signal(2), 16000, delay=40000)
