@@ -22,24 +22,29 @@ LSTMS, LINEARS = (783, 826, 869, 912), {"linear.0": 915, "linear.1": 916, "class
 def read_onnx(path: Path) -> dict[str, Array]:
     """The float32 tensors stored in an ONNX file. Its graph and any paths to external data are ignored."""
     from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
 
     def fields(message: bytes, number: int) -> list[Any]:
         return [f.data for f in UnknownFieldSet(Empty.FromString(message)) if f.field_number == number]
 
     graph, initializer, dims, data_type, name, raw_data = 7, 5, 1, 2, 8, 9  # field numbers in onnx.proto
-    return {
-        fields(t, name)[0].decode(): np.frombuffer(fields(t, raw_data)[0], "<f4").reshape(fields(t, dims))
-        for t in fields(fields(path.read_bytes(), graph)[0], initializer)
-        if fields(t, data_type) == [1]
-    }
+    float32 = 1
+    try:
+        return {
+            fields(t, name)[0].decode(): np.frombuffer(fields(t, raw_data)[0], "<f4").reshape(fields(t, dims))
+            for t in fields(fields(path.read_bytes(), graph)[0], initializer)
+            if fields(t, data_type) == [float32]
+        }
+    except (DecodeError, IndexError, ValueError) as error:
+        raise CheckpointError(f"{path}: the file is damaged; delete it to download it again") from error
 
 
 def read_weights(ops: Ops, path: Path) -> vad.Segmentation:
     stored = read_onnx(path)
 
     def put(x: Array) -> Array:
-        return ops.asarray(np.ascontiguousarray(x))
+        return ops.asarray(x.copy())
 
     def norm(name: str) -> LayerNorm:
         return LayerNorm(put(stored[f"{name}.weight"]), put(stored[f"{name}.bias"]), name=name)
@@ -78,8 +83,8 @@ class VoiceDetector:
         windows = np.pad(windows, ((0, 0), (0, max(vad.FRAME_LENGTH - windows.shape[1], 0))))
         with self.active():
             samples = ops.asarray(windows.astype(np.float32, copy=False))
-            # One window at a time: the convolutions take ten times the memory of the rest.
-            features = [vad.sincnet(ops, w, window[None]) for window in samples]
+            step = 8 if ops.on_gpu else 1  # a GPU gains from fewer launches, and a CPU from its caches
+            features = [vad.sincnet(ops, w, samples[i : i + step]) for i in range(0, len(windows), step)]
             return np.exp(ops.to_numpy(vad.classify(ops, w, ops.xp.concat(features))))
 
 

@@ -10,7 +10,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.sampling import Masks, Rows, Rules
 from refimpl.reference.weights import KV, Activation, LayerNorm, Linear, RMSNorm
 
-from . import attention, choice, elementwise, linear
+from . import attention, choice, elementwise, linear, vad
 from .threads import pool
 
 # glibc keeps free memory up to twice the largest block, of 32 MiB at most, that it has seen freed. Without
@@ -28,6 +28,12 @@ class CpuOps(Ops):
         self, x: Array, w: Linear, act: Activation | None = None, residual: Array | None = None
     ) -> Array:
         return linear.linear(self.widen(x), w, act, None if residual is None else self.widen(residual))
+
+    def valid_conv1d(self, x: Array, w: Linear, stride: int = 1) -> Array:
+        return vad.valid_conv1d(self.widen(x), w, stride)
+
+    def bilstm(self, x: Array, recurrent: Array) -> Array:
+        return vad.bilstm(self.widen(x), recurrent)
 
     def layer_norm(self, x: Array, w: LayerNorm) -> Array:
         return elementwise.norm(self.widen(x), w)

@@ -10,13 +10,14 @@ from .attention import AttentionOps
 from .device import Device
 from .launching import NotCapturable, ceil_div
 from .matrices import MatrixOps
+from .vad import RecurrenceOps
 
 R = TypeVar("R")
 SHORT_PASS = 3000  # positions; in a longer pass the card, not the host, sets the pace
 MAX_GRAPHS = 8  # kept by one owner, with the shapes that it has seen once
 
 
-class CudaOps(MatrixOps, AttentionOps):
+class CudaOps(MatrixOps, AttentionOps, RecurrenceOps):
     name = "cuda"
     steps_per_sync = 12
     encoder_batch_size = 8

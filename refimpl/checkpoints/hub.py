@@ -94,11 +94,12 @@ def download(repo: str, names: list[str], check: Check, cache: str | None, revis
 
 def fetch(repo: str, name: str, cache: str | None = None, revision: str | None = None) -> Path:
     """One file of a hub repo. A cached copy is used without asking the network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
     if isinstance(found := try_to_load_from_cache(repo, name, cache, revision), str):
         return Path(found)
     try:
+        model_info(repo, revision=revision, timeout=5)  # offline it fails at once; a download would retry
         return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache))
     except Exception as error:
         raise hub_error(f"{repo}/{name}", error) from error
