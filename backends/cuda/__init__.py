@@ -9,8 +9,15 @@ from refimpl.registry import NoGpuError
 from .device import CudaDevice, driver
 from .fused import CudaOps
 from .plain import CupyOps
+from .vad import RecurrenceOps
 
 OLDEST = 75  # the T4
+BLACKWELL, BLACKWELL_NVRTC = 100, (12, 8)
+# The two CuPys overwrite each other's files, and CUDA 13's libraries are loaded in preference to 12's.
+CONFLICTS = {
+    12: "cupy-cuda12x cupy-cuda13x nvidia-cublas nvidia-cuda-nvrtc nvidia-cuda-runtime",
+    13: "cupy-cuda12x cupy-cuda13x",
+}
 
 
 def open_device(index: int | None) -> CudaDevice:
@@ -32,18 +39,20 @@ def open_device(index: int | None) -> CudaDevice:
     driver().cuDriverGetVersion(ctypes.byref(version))
     if (major := min(version.value // 1000, 13)) < 12:
         raise BackendError("the NVIDIA driver is too old; install version 525 or later")
+    advice = f"run `pip uninstall -y {CONFLICTS[major]}`, then `pip install '.[cuda{major}]'`"
     try:
         card = CudaDevice(index or 0)
-        if card.arch >= OLDEST:
-            card.check()
+        versions = card.cuda_versions() if card.arch >= OLDEST else {}
     except (ImportError, RuntimeError, OSError) as error:
         cause = next((line for line in str(error).splitlines() if line.strip("= ")), "")
-        raise BackendError(
-            f"CuPy cannot use the GPU ({cause}); install this package with the cuda{major} extra "
-            f"(pip install '.[cuda{major}]')"
-        ) from error
+        raise BackendError(f"CuPy cannot use the GPU ({cause}); {advice}") from error
     if card.arch < OLDEST:
         raise BackendError(f"the {card.label} is too old: compute capability 7.5 (T4) or later is needed")
+    if len(set(versions.values())) > 1:
+        found = ", ".join(f"{name} is for CUDA {number}" for name, number in versions.items())
+        raise BackendError(f"the CUDA libraries are mixed ({found}); {advice}")
+    if card.arch >= BLACKWELL and card.nvrtc < BLACKWELL_NVRTC:
+        raise BackendError(f"the {card.label} needs NVRTC 12.8 or later; {advice}")
     return card
 
 
@@ -52,9 +61,11 @@ def open_cupy(dtype: str | None, half: str, card: int | None) -> Ops:
 
 
 def open_cuda(dtype: str | None, half: str, card: int | None) -> Ops:
-    if dtype in ("float32", "float64"):  # the kernels are 16-bit
+    if dtype == "float64":
         return open_cupy(dtype, half, card)
     device = open_device(card)
+    if dtype == "float32":  # every other kernel is 16-bit
+        return RecurrenceOps(device, dtype, dtype)
     if device.arch < 80:
         if dtype == "bfloat16":
             raise BackendError(f"the {device.label} has no bfloat16; use dtype float16")

@@ -8,6 +8,7 @@ from refimpl.reference.weights import KV
 
 from .device import Device, Grid
 from .launching import KernelOps, ceil_div
+from .source import WGMMA_NVRTC
 
 FEW_QUERIES = 4  # more go to flash attention
 
@@ -47,11 +48,11 @@ class AttentionOps(KernelOps):
         q_out: Array | None = None, k: Array | None = None, v: Array | None = None, out: KV | None = None,
     ) -> None:  # fmt: skip
         """With `v`, `out` is a cache to write at `pos`. Without, its keys only receive the rotated `k`."""
-        q_heads, k_heads, v_heads = (0 if x is None else x.shape[2] for x in (q, k, v))
+        q_heads, k_heads = (0 if x is None else x.shape[2] for x in (q, k))
         inv_freq, pos = self.tidy(inv_freq, self.wide), self.tidy(pos, "int32")
         self.kernel("rope_and_cache", SIZE=shape[3], ROTATE=inv_freq is not None, SCATTER=v is not None)(
             (shape[1], shape[0], 1), 128, inv_freq=inv_freq, pos=pos,
-            q=q, k=k, v=v, q_heads=q_heads, k_heads=k_heads, v_heads=v_heads,
+            q=q, k=k, v=v, q_heads=q_heads, k_heads=k_heads,
             q_out=q_out, k_out=out and out.k, v_out=out and out.v, slot=out and self.tidy(out.slot, "int32"),
         )  # fmt: skip
 
@@ -91,8 +92,9 @@ class AttentionOps(KernelOps):
     def flash_shape(self, heads: int, queries: int, size: int) -> tuple[bool, int, int, int]:
         """Whether to use Hopper's products, a warp's tiles of 16 queries, warps, and resident blocks."""
         busy = heads * ceil_div(queries, 128) >= self.device.processors
-        if self.device.arch != 90:
-            return False, 2 if busy and size <= 64 else 1, 4, 2
+        if self.device.arch != 90 or self.device.nvrtc < WGMMA_NVRTC:
+            fits = size <= 64 and self.device.arch < 120  # two tiles in a thread's registers
+            return False, 2 if busy and fits else 1, 4, 2
         return (True, 1, 8, 2) if busy and size == 80 else (True, 1, 4, 4 if size <= 64 else 2)
 
     def split_shape(self, heads: int, group: int, keys: int, size: int) -> tuple[int, int, int]:

@@ -75,6 +75,9 @@ class Plan:
         layouts = self.w, self.x, self.y, self.y
         search = library().cublasLtMatmulAlgoGetHeuristic
         check(search(blas, self.matmul, *layouts, wishes, 1, self.algorithm, byref(found)))
+        if not found.value:
+            shape = f"[{rows}, {inputs}] by [{inputs}, {outputs}] in {half.name}"
+            raise BackendError(f"cuBLASLt has no algorithm to multiply {shape}; try the cupy backend")
 
     def __call__(self, x: int, w: int, bias: int, residual: int, y: int, workspace: int, stream: int) -> None:
         if bias:

@@ -33,6 +33,8 @@ class Device(Protocol):
     capturing: bool
     pointer: Callable[[Array], int]
 
+    @property
+    def nvrtc(self) -> tuple[int, int]: ...  # its version
     def compile(self, name: str, defines: Mapping[str, int]) -> Launch: ...
     def matmul(
         self, x: Array, weight: Array, bias: Array | None, residual: Array | None, y: Array
@@ -68,10 +70,17 @@ class CudaDevice:
         self.overlap = ctypes.create_string_buffer(struct.pack("i4xi", OVERLAP, 1), 72)
         self.can_overlap = self.cuda.runtime.driverGetVersion() >= 12030  # inside a graph
 
-    def check(self) -> None:
-        """Fail now, not halfway through a model, if a library is missing."""
-        self.cuda.nvrtc.getVersion()
-        blas.library()
+    @cached_property
+    def nvrtc(self) -> tuple[int, int]:
+        return self.cuda.nvrtc.getVersion()
+
+    def cuda_versions(self) -> dict[str, int]:
+        """Each library's major version. This loads them, so a missing one fails now and not mid-model."""
+        return {
+            "CuPy": self.cuda.driver.get_build_version() // 1000,
+            "NVRTC": self.nvrtc[0],
+            "cuBLAS": blas.library().cublasLtGetCudartVersion() // 1000,
+        }
 
     def compile(self, name: str, defines: Mapping[str, int]) -> Launch:
         source = f"#define kernel {name}_kernel\n" + program(name, {"ARCH": self.arch, **defines})
@@ -135,7 +144,7 @@ class CudaDevice:
             "card_memory_gb": round(total / 1e9, 1),
             "card_memory_in_use_gb": round((total - free) / 1e9, 2),
             "cupy": self.xp.__version__,
-            "nvrtc": "{}.{}".format(*self.cuda.nvrtc.getVersion()),
+            "nvrtc": "{}.{}".format(*self.nvrtc),
         }
 
     def free_memory(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from refimpl.reference.arrays import Array
 
 SCALARS = {"int": "i", "i64": "q", "float": "f"}
+WGMMA_NVRTC = (12, 9)  # earlier versions refuse the two architectures that `options` leads to
 
 
 @cache

@@ -83,8 +83,8 @@ def test_without_a_driver_auto_is_silent_and_cuda_says_what_to_install(monkeypat
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        ({"version": 12040}, "cuda12 extra"),
-        ({}, "cuda13 extra"),
+        ({"version": 12040}, r"uninstall.*nvidia-cublas.*\[cuda12\]"),
+        ({}, r"\[cuda13\]"),
         ({"version": 11080}, "too old"),
         ({"status": 803}, "803"),
     ],
@@ -99,7 +99,7 @@ def test_auto_says_so_when_a_gpu_is_present_but_unusable(monkeypatch, state, cau
 def test_a_card_is_picked_by_number(monkeypatch):
     picked = []
     monkeypatch.setattr(cuda, "driver", driver(cards=2))
-    monkeypatch.setattr(Emulator, "check", lambda self: None, raising=False)
+    monkeypatch.setattr(Emulator, "cuda_versions", lambda self: {}, raising=False)
     monkeypatch.setattr(cuda, "CudaDevice", lambda index: picked.append(index) or Emulator())
     assert open_backend("cuda:1").name == "cuda" and picked == [1]
     with pytest.raises(BackendError, match="no card 2"):

@@ -18,7 +18,7 @@ class Collector(Emulator):
 
     def __init__(self, arch, processors, wanted):
         super().__init__(processors)
-        self.arch, self.wanted = arch, wanted
+        self.arch, self.nvrtc, self.wanted = arch, nvrtc.getVersion(), wanted
 
     def compile(self, name, defines):
         self.wanted[name, *defines.items()] = name, defines
@@ -27,9 +27,12 @@ class Collector(Emulator):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("arch", "half"), [(75, "float16"), (80, "bfloat16"), (89, "float16"), (90, "bfloat16")]
+    ("arch", "half"),
+    [(arch, "float16") for arch in (75, 86, 89, 120)] + [(arch, "bfloat16") for arch in (80, 90, 100)],
 )
 def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
+    if arch >= 100 and nvrtc.getVersion() < (12, 8):
+        pytest.skip("this NVRTC is older than the card")
     wanted = {}
     for processors in (1, 132):
         ops = CudaOps(Collector(arch, processors, wanted), None, half)

@@ -1,10 +1,89 @@
 """What the backend asks of CuPy, NVRTC and cuBLASLt, as far as it can be checked with no card."""
 
+import ctypes
+import re
 import struct
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from emulator import Emulator
+from pages import ROOT
 
-from refimpl_backends.cuda import source
+from refimpl import BackendError
+from refimpl.reference.arrays import ArrayModule
+from refimpl_backends import cuda
+from refimpl_backends.cuda import blas, source
+from refimpl_backends.cuda.fused import CudaOps
+
+open_device = cuda.open_device  # before the fixture replaces it
+
+
+def installed(monkeypatch, driver, cupy, nvrtc, cublas, arch=90):
+    def give(value):
+        return lambda pointer: setattr(pointer._obj, "value", value)
+
+    calls = SimpleNamespace(cuInit=int, cuDeviceGetCount=give(1), cuDriverGetVersion=give(1000 * driver))
+    card = object.__new__(cuda.CudaDevice)
+    card.label, card.arch, card.nvrtc = "card", arch, nvrtc
+    card.cuda = SimpleNamespace(driver=SimpleNamespace(get_build_version=lambda: 1000 * cupy + 90))
+    monkeypatch.setattr(
+        blas, "library", lambda: SimpleNamespace(cublasLtGetCudartVersion=lambda: 1000 * cublas)
+    )
+    monkeypatch.setattr(cuda, "driver", lambda: calls)
+    monkeypatch.setattr(cuda, "CudaDevice", lambda index: card)
+    return card
+
+
+@pytest.mark.parametrize(
+    "versions", [(12, 12, (12, 0), 12), (13, 12, (12, 8), 12, 120), (13, 13, (13, 0), 13)]
+)
+def test_matching_libraries_are_accepted(monkeypatch, versions):
+    assert installed(monkeypatch, *versions) is open_device(None)
+
+
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [
+        ((12, 12, (13, 5), 13), r"CuPy is for CUDA 12, NVRTC is for CUDA 13.*nvidia-cuda-nvrtc.*\[cuda12\]"),
+        (
+            (13, 12, (12, 9), 13),
+            r"cuBLAS is for CUDA 13.*uninstall -y cupy-cuda12x cupy-cuda13x`.*\[cuda13\]",
+        ),
+        ((13, 12, (12, 4), 12, 120), "needs NVRTC 12.8"),
+    ],
+)
+def test_libraries_that_cannot_work_are_named_with_a_remedy(monkeypatch, versions, message):
+    installed(monkeypatch, *versions)
+    with pytest.raises(BackendError, match=message):
+        open_device(None)
+
+
+@pytest.mark.parametrize(
+    ("nvrtc", "wgmma"), [((12, 0), False), ((12, 8), False), ((12, 9), True), ((13, 0), True)]
+)
+def test_hoppers_attention_needs_an_nvrtc_that_takes_two_architectures(monkeypatch, nvrtc, wgmma):
+    monkeypatch.setattr(Emulator, "nvrtc", nvrtc)
+    assert CudaOps(Emulator(), None, "float16").flash_shape(20, 1500, 64)[0] == wgmma
+
+
+def test_a_matmul_with_no_algorithm_is_refused(monkeypatch):
+    class FindsNothing:
+        def __getattr__(self, name):
+            return lambda *arguments: 0
+
+    monkeypatch.setattr(blas, "library", FindsNothing)
+    half = np.dtype("float16")
+    with pytest.raises(BackendError, match=r"no algorithm .*\[40, 64\] by \[64, 72\]"):
+        blas.Plan(ctypes.c_void_p(), 40, 72, 64, half, half, False)
+
+
+def test_cupy_has_every_function_that_is_asked_of_an_array_module():
+    cupy = pytest.importorskip("cupy")
+    names = {name for name in (*vars(ArrayModule), *ArrayModule.__annotations__) if name[0] != "_"}
+    for path in (*ROOT.glob("refimpl/**/*.py"), *ROOT.glob("backends/cuda/*.py")):
+        names |= set(re.findall(r"\bxp\.(\w+)\(", path.read_text(encoding="utf-8")))
+    assert len(names) > 40 and not {name for name in names if not hasattr(cupy, name)}
 
 
 def test_a_kernel_must_be_given_each_of_its_arguments():

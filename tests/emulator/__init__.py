@@ -85,7 +85,7 @@ class GuardedNumpy:
 
 
 class Emulator:
-    label, arch, capturing = "host emulator", 90, False
+    label, arch, nvrtc, capturing = "host emulator", 90, (13, 0), False
 
     def __init__(self, processors=8):
         self.xp, self.processors = GuardedNumpy(self), processors

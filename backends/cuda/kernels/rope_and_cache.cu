@@ -5,7 +5,7 @@ struct Args {
   Heads q, k, v, q_out, k_out, v_out;
   const float* inv_freq;
   const int *pos, *slot;
-  int q_heads, k_heads, v_heads;
+  int q_heads, k_heads;
 };
 
 constexpr int LANES = SIZE / 8, HEADS_AT_ONCE = 128 / LANES;
@@ -25,8 +25,9 @@ KERNEL(128, 1) {
 #endif
   for (int h = first; h < a.q_heads; h += HEADS_AT_ONCE) *(Vec*)(at(a.q_out, b, t, h) + offset) = turned(at(a.q, b, t, h));
   for (int h = first; h < a.k_heads; h += HEADS_AT_ONCE) {
-    const Vec k = turned(at(a.k, b, t, h)), v = a.v_heads ? load(at(a.v, b, t, h) + offset) : Vec{};
+    // With a run-time condition in place of SCATTER, NVRTC 12.0 and 12.4 never finish compiling this.
+    const Vec k = turned(at(a.k, b, t, h)), v = SCATTER ? load(at(a.v, b, t, h) + offset) : Vec{};
     *(Vec*)(at(a.k_out, row, place, h) + offset) = k;
-    if (a.v_heads) *(Vec*)(at(a.v_out, row, place, h) + offset) = v;
+    if (SCATTER) *(Vec*)(at(a.v_out, row, place, h) + offset) = v;
   }
 }
