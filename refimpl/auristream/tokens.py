@@ -23,17 +23,13 @@ NOT_AUDIO = (
 
 def read_tokens(path: str | os.PathLike[str]) -> Array:
     """A .npy file's array. WavCoch's [1, T] is one sequence."""
-    try:
-        with open(path, "rb") as file:
-            is_npy = file.read(6) == np.lib.format.MAGIC_PREFIX
-        # Mapping checks the header against the file's length, and refuses pickled objects.
-        ids = np.array(np.lib.format.open_memmap(path, "r")) if is_npy else None
+    try:  # mapping checks the header against the file's length, and refuses pickled objects
+        ids = np.array(np.lib.format.open_memmap(path, "r"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path}: not a whole .npy array of plain numbers ({error})") from error
-    if ids is None:
-        raise InputError(f"{path}: not a .npy file. {NOT_AUDIO}")
+    except Exception as error:  # numpy's header parser raises many types
+        cause = error if os.fsdecode(path).lower().endswith(".npy") else NOT_AUDIO
+        raise InputError(f"{path}: not a whole .npy array of plain numbers: {cause}") from error
     return ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
 
 

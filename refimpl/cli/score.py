@@ -1,11 +1,10 @@
 """`refimpl score`."""
 
 import argparse
-import csv
 import math
 import sys
 from contextlib import nullcontext
-from typing import IO, Any
+from typing import Any
 
 from ..output import atomic
 from .common import add_model_arguments, add_window_arguments, check_output, given, load_model
@@ -13,6 +12,7 @@ from .common import add_model_arguments, add_window_arguments, check_output, giv
 EXAMPLES = """\
   refimpl score story.npy --model ./auristream
   refimpl score story.npy --model ./auristream --bits --hop 1024 -o surprisal.csv"""
+DIGITS = {"time": "%.3f", "surprisal": "%.6f", "entropy": "%.6f"}  # the other columns are whole numbers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,16 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bits", action="store_true", help="in place of nats")
     add_model_arguments(parser)
     add_window_arguments(parser)
-
-
-def write_table(file: IO[str], columns: dict[str, Any], delimiter: str) -> None:
-    digits = {"time": ".3f", "surprisal": ".6f", "entropy": ".6f"}
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(columns)
-    formats = [digits.get(name, "d") for name in columns]
-    writer.writerows(
-        map(format, row, formats) for row in zip(*(c.ravel().tolist() for c in columns.values()))
-    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,11 +38,11 @@ def run(args: argparse.Namespace) -> None:
         for name in ("surprisal", "entropy"):
             values = np.array([getattr(one, name) for one in scores] if row else getattr(scores, name))
             columns[name] = values / math.log(2) if args.bits else values
-        if partial is None:
-            write_table(sys.stdout, columns, "\t")
-        elif args.output.lower().endswith(".npz"):
-            with partial.open("wb") as binary:
-                np.savez(binary, version=1, unit="bits" if args.bits else "nats", **columns)
+        if partial and args.output.lower().endswith(".npz"):
+            with partial.open("wb") as file:
+                np.savez(file, version=1, unit="bits" if args.bits else "nats", **columns)
         else:
-            with partial.open("w") as file:
-                write_table(file, columns, "," if args.output.lower().endswith(".csv") else "\t")
+            delimiter = "," if partial and args.output.lower().endswith(".csv") else "\t"
+            table = np.column_stack([column.ravel() for column in columns.values()])
+            digits, header = [DIGITS.get(name, "%d") for name in columns], delimiter.join(columns)
+            np.savetxt(partial or sys.stdout, table, digits, delimiter, header=header, comments="")

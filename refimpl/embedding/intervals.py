@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +14,7 @@ from ..transcript import load_transcript
 from .tables import Row, read_table
 
 IntervalsInput: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Sequence[float | str]]
+Tier: TypeAlias = tuple[str, list[tuple[float, float, str]]]  # its name, and its labelled intervals
 
 
 class Intervals(NamedTuple):
@@ -22,34 +24,15 @@ class Intervals(NamedTuple):
 
 def as_intervals(given: Any, tier: str | None = None) -> Intervals:
     """`tier` is one of a TextGrid's tiers, or a transcript's "words" or "segments"."""
-    if isinstance(given, Intervals):
-        return given
-    is_file = isinstance(given, str | os.PathLike)
-    name, suffix = (given, Path(given).suffix.lower()) if is_file else ("intervals", None)
+    name = os.fsdecode(given) if isinstance(given, str | os.PathLike) else "intervals"
     try:
-        if suffix == ".textgrid":
-            found = Intervals(one_tier(textgrid_tiers(read_text(given)), tier, name))
-        elif suffix == ".json" or isinstance(given, Mapping):
-            found = Intervals(
-                one_tier(transcript_tiers(load_transcript(given) if is_file else given), tier, name)
-            )
-        elif tier is not None:
-            raise InputError(f"{name}: tier is for intervals from a TextGrid or a transcript")
-        elif is_file and suffix != ".srt":
-            found = Intervals(*read_table(read_text(given), name))
-        else:
-            found = Intervals(
-                numbered(cues(read_text(given)), f"{name}, cue") if is_file else numbered(given, name)
-            )
+        found = given if isinstance(given, Intervals) else parse(given, tier, name)
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}") from error
     except Exception as error:  # the parsers raise many types
-        kind = (
-            f"a whole {suffix} file" if is_file else "a file, a transcript, or rows of (start, end[, label])"
-        )
-        raise InputError(f"{name}: expected {kind} ({error})") from error
+        raise InputError(f"{name}: damaged, or not intervals of a start and an end ({error})") from error
     if not found.rows:
         raise InputError(f"{name}: no intervals found")
     for where, start, end, _ in found.rows:
@@ -58,7 +41,24 @@ def as_intervals(given: Any, tier: str | None = None) -> Intervals:
     return found
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def parse(given: Any, tier: str | None, name: str) -> Intervals:
+    suffix = Path(name).suffix.lower()
+    given = load_transcript(name) if suffix == ".json" else given
+    if isinstance(given, Mapping) or suffix == ".textgrid":
+        tiers = transcript_tiers(given) if isinstance(given, Mapping) else textgrid_tiers(read_text(name))
+        tier = tier or (tiers[0][0] if len(tiers) == 1 else "words")
+        if len(matches := [rows for own, rows in tiers if own == tier]) != 1:
+            raise InputError(f"{name}: set tier to just one of {', '.join(repr(own) for own, _ in tiers)}")
+        return numbered(matches[0], f"{name}: {tier}")
+    if tier:
+        raise InputError(f"{name}: tier is for intervals from a TextGrid or a transcript")
+    if suffix == ".srt":
+        return numbered(cues(read_text(name)), f"{name}: cues")
+    is_file = isinstance(given, str | os.PathLike)
+    return Intervals(*read_table(read_text(name), name)) if is_file else numbered(given, name)
+
+
+def read_text(path: str) -> str:
     """Unicode only. A table's few letters cannot tell code pages apart, so a guess would garble labels."""
     try:
         return Path(path).read_text(json.detect_encoding(Path(path).read_bytes()))
@@ -67,31 +67,19 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path}: not text in UTF-8 or UTF-16; {advice}") from error
 
 
-def numbered(rows: Iterable[Any], name: str) -> list[Row]:
-    return [
-        Row(f"{name}[{i}]", float(a), float(b), *map(str, rest[:1])) for i, (a, b, *rest) in enumerate(rows)
-    ]
+def numbered(rows: Iterable[Any], name: str) -> Intervals:
+    triples = ((float(start), float(end), str(rest[0]) if rest else None) for start, end, *rest in rows)
+    return Intervals([Row(f"{name}[{i}]", *triple) for i, triple in enumerate(triples)])
 
 
-def one_tier(tiers: list[tuple[str, list[Any]]], tier: str | None, name: str) -> list[Row]:
-    """By default the only tier, or else the one named words."""
-    tier = (tiers[0][0] if len(tiers) == 1 else "words") if tier is None else tier
-    if len(matches := [rows for own, rows in tiers if own == tier]) != 1:
-        raise InputError(f"{name}: set tier to just one of {', '.join(repr(own) for own, _ in tiers)}")
-    return numbered(matches[0], f"{name}: {tier}")
+def transcript_tiers(transcript: Mapping[str, Any]) -> list[Tier]:
+    segments = transcript["segments"]
+    words = [(w["start"], w["end"], w["word"].strip()) for s in segments for w in s.get("words") or ()]
+    texts = [(s["start"], s["end"], text_of(s).strip()) for s in segments]
+    return [("segments", texts), ("words", words)] if words else [("segments", texts)]
 
 
-def transcript_tiers(transcript: Mapping[str, Any]) -> list[tuple[str, list[Any]]]:
-    segments = [(s["start"], s["end"], text_of(s).strip()) for s in transcript["segments"]]
-    words = [
-        (w["start"], w["end"], w["word"].strip())
-        for s in transcript["segments"]
-        for w in s.get("words") or ()
-    ]
-    return [("segments", segments), ("words", words)] if words else [("segments", segments)]
-
-
-def textgrid_tiers(text: str) -> list[tuple[str, list[Any]]]:
+def textgrid_tiers(text: str) -> list[Tier]:
     """Intervals with no label are left out, and a point is an interval of no length."""
     from praatio.utilities.textgrid_io import parseTextgridStr
 
@@ -103,5 +91,8 @@ def cues(text: str) -> list[tuple[float, float, str]]:
     from pysubs2 import SSAFile
 
     events = SSAFile.from_string(text, "srt", keep_html_tags=True)
-    # Our subtitles guard their text with word joiners.
-    return [(e.start / 1000, e.end / 1000, e.text.replace("\\N", " ").replace("\u2060", "")) for e in events]
+    if len(events) != len(re.findall(r"^\s*\d+:\d.*-->", text, re.MULTILINE)):  # it would take them for text
+        raise ValueError("a cue's times cannot be read")
+    # Line breaks become spaces, and the word joiners that guard our own subtitles' text are dropped.
+    labels = (" ".join(e.text.replace("\\N", " ").replace("\u2060", "").split()) for e in events)
+    return [(e.start / 1000, e.end / 1000, label) for e, label in zip(events, labels)]

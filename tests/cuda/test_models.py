@@ -123,6 +123,13 @@ def test_results_reach_the_host_whole(tiny, call):
     assert error(call(tiny("auristream", dtype="float16")), call(tiny("auristream", "numpy"))) < 1e-2
 
 
+@pytest.mark.parametrize("options", [{"window": 2, "hop": 1, "bins": 1}, {"overlap": 4, "normalize": "l2"}])
+def test_windows_of_audio_share_a_batch(tiny, options):
+    models = tiny("voxtral", dtype="float16"), tiny("voxtral", "numpy")
+    got, expected = (np.concatenate(model.embed([AUDIO, AUDIO[:900]], 0, **options)) for model in models)
+    assert error(got, expected) < 1e-2
+
+
 def test_threads_share_a_model(tiny):
     model, results = tiny("auristream"), {}
 
