@@ -1,6 +1,6 @@
-"""Log-mels of pieces of a recording. None is ever made of the whole, so memory stays flat."""
+"""Log-mels of windows of a recording. None is ever made of the whole, so memory stays flat."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +11,11 @@ from ..reference import mel
 from ..reference.arrays import Array
 from ..reference.mel import FRAME, HOP, WINDOW_FRAMES
 
-QUIET = 0.1  # a window whose loudest sample is below this is raised to it
-
 
 class Window(NamedTuple):
-    recording: Recording
-    seek: int  # the first frame
-    size: int  # frames of content; padding fills the rest
-    padding: str = "audio"  # silence, as in transformers; or "mel": zeros in the mel, as in openai-whisper
-    peak: float | None = None  # of the whole recording; with None the window is levelled by itself
-    backwards: bool = False
+    samples: Array  # up to 30 s, with 200 more at each end for the outer frames
+    padding: str  # "audio": silence, as in transformers; or "mel": zeros in the mel, as in openai-whisper
+    peak: float = -np.inf  # the largest log-mel value of the whole recording, if that sets the floor
 
 
 def centred(recording: Recording, seek: int, size: int) -> Array:  # -> [160 size + 400] on the host
@@ -33,35 +28,22 @@ def centred(recording: Recording, seek: int, size: int) -> Array:  # -> [160 siz
 
 
 def features(ops: Ops, windows: Sequence[Window], bins: int) -> Array:  # -> [B,3000,M]
-    """The windows are all levelled in the same way."""
-    xp = ops.xp
-    samples = xp.zeros((len(windows), WINDOW_FRAMES * HOP + FRAME), xp.float32)
-    for row, window in zip(samples, windows):
-        content = ops.asarray(centred(window.recording, window.seek, window.size))
-        row[: len(content)] = content[::-1] if window.backwards else content
-    if windows[0].peak is None:
-        samples *= xp.maximum(QUIET / xp.maximum(xp.abs(samples).max(axis=1, keepdims=True), 1e-12), 1)
-    log = mel.log_energies(ops, samples, bins)
-    peak = log.max(axis=(1, 2), keepdims=True) if windows[0].peak is None else None
-    if peak is None:
-        peak = ops.asarray(np.array([window.peak for window in windows], ops.wide))[:, None, None]
-    result = mel.normalise(ops, log, peak)
-    for row, window in zip(result, windows):
-        if window.padding == "mel":
-            row[window.size :] = 0
-    return result
-
-
-def blocks(ops: Ops, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    step = WINDOW_FRAMES * ops.encoder_batch_size
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+    xp, samples = ops.xp, ops.mutable.xp.zeros((len(windows), WINDOW_FRAMES * HOP + FRAME), np.float32)
+    content = np.ones((len(windows), WINDOW_FRAMES, 1), ops.wide)
+    for i, window in enumerate(windows):
+        samples[i, : len(window.samples)] = ops.mutable.asarray(window.samples)
+        content[i, (len(window.samples) - FRAME) // HOP :] = window.padding == "audio"
+    log = mel.log_energies(ops, ops.asarray(samples), bins)
+    peaks = ops.asarray(np.array([window.peak for window in windows], ops.wide)[:, None, None])
+    peaks = xp.maximum(peaks, xp.max(log, axis=(1, 2), keepdims=True))
+    return mel.normalise(ops, log, peaks) * ops.asarray(content)
 
 
 def peak_of(ops: Ops, recording: Recording, bins: int) -> float:
     """The largest log-mel value, the two frames that hang over the end included."""
-    peak = -10.0
-    for start, stop in blocks(ops, 0, len(recording) // HOP + 3):
-        samples = centred(recording, start, stop - start)
+    peak, frames, step = -10.0, len(recording) // HOP + 3, WINDOW_FRAMES * ops.encoder_batch_size
+    for start in range(0, frames, step):
+        samples = centred(recording, start, min(step, frames - start))
         with ops.active():
-            peak = max(peak, float(mel.log_energies(ops, ops.asarray(samples), bins).max()))
+            peak = max(peak, float(ops.xp.max(mel.log_energies(ops, ops.asarray(samples), bins))))
     return peak

@@ -1,58 +1,139 @@
 """`transcribe`, `stream` and `transcribe_many`, over the one method that a model supplies."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+import zlib
+from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
+from .. import vad
+from ..audio import AudioInput
+from ..engine import Batched
 from ..errors import InputError
+from ..formats.writers import clock, spoken
+from ..model import Model
+from ..output import printable
 from ..progress import with_progress
+from ..reference.arrays import Array
 from ..transcript import Event, Segment, Transcript
+from .activity import speech_probabilities
 
 
-class Transcriber:
-    """`progress` shows a bar on standard error; by default, only for long work in a terminal."""
+class TranscribeOptions(TypedDict, total=False):
+    """docs/whisper.md and docs/voxtral.md describe them, and say which model takes which."""
 
+    language: str | None
+    task: Literal["transcribe", "translate"]
+    vad: bool
+    sequential: bool
+    padding: Literal["audio", "mel"]
+    temperature: float | Sequence[float]
+    beam_size: int | None
+    best_of: int | None
+    patience: float | None
+    length_penalty: float | None
+    sample_len: int | None
+    initial_prompt: str | None
+    prompt: str | None
+    carry_initial_prompt: bool
+    hotwords: str | Sequence[str] | None
+    prefix: str | None
+    condition_on_previous_text: bool
+    suppress_tokens: str | Iterable[int] | None
+    suppress_blank: bool
+    without_timestamps: bool
+    max_initial_timestamp: float | None
+    compression_ratio_threshold: float | None
+    logprob_threshold: float | None
+    no_speech_threshold: float | None
+    word_timestamps: bool
+    prepend_punctuations: str
+    append_punctuations: str
+    clip_timestamps: str | Sequence[float]
+    hallucination_silence_threshold: float | None
+    piece_seconds: float | None
+    max_new_tokens: int | None
+    fp16: bool
+    batch_size: int | None
+    seed: int
+    sample_rate: int
+    progress: bool | None  # a bar on standard error; by default, only for long work in a terminal
+    verbose: bool | None  # as in openai-whisper: True prints each segment, and False shows the bar
+
+
+class Transcriber(Model):
     has_word_timestamps = False
     has_temperature_fallback = False  # whether `temperature` may be a series to retry with
 
-    def events(self, audios: Iterable[Any], **options: Any) -> Iterator[Event]:
+    def events(self, audios: Iterable[Any], **options: Any) -> Generator[Event, None, None]:
         """Takes inputs lazily, batches across them, and turns one input's failure into an event."""
         raise NotImplementedError
 
-    def transcribe(self, audio: Any, *, progress: bool | None = None, **options: Any) -> Transcript:
+    @cached_property
+    def detector(self) -> Batched | None:
+        """The VAD, as a need that lacks its item. It is None if the weights cannot be had."""
+        detector = vad.load_detector(self.ops, self.cache_dir)
+        return detector and Batched(
+            partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 4
+        )
+
+    def transcribe(self, audio: AudioInput, **options: Unpack[TranscribeOptions]) -> Transcript:
         """The transcript of a path, a binary file object or an array, of any length."""
-        [result] = self.transcribe_many([audio], progress=progress, **options)
+        [result] = self.transcribe_many([audio], **options)
         if isinstance(result, Exception):
             raise result
         return result
 
-    def stream(self, audio: Any, *, progress: bool | None = False, **options: Any) -> Iterator[Segment]:
-        """The segments of `transcribe`, in order, each as soon as it is ready."""
-        return segments_of(with_progress(self.events([audio], **options), 1, progress))
+    def stream(
+        self, audio: AudioInput | Iterable[Array], **options: Unpack[TranscribeOptions]
+    ) -> Generator[Segment, None, None]:
+        """The segments of `transcribe` in order, each once it is final. An iterable of arrays is live."""
+        if isinstance(audio, list | tuple) and len(audio) and all(np.ndim(item) for item in audio[:1]):
+            audio = iter(audio)
+        return segments_of(self.shown_events([audio], {"progress": False, **options}))
 
     def transcribe_many(
-        self, audios: Iterable[Any], *, progress: bool | None = None, **options: Any
+        self, audios: Iterable[AudioInput], **options: Unpack[TranscribeOptions]
     ) -> list[Transcript | Exception]:
         """One result for each input, in order. A bad input gives its exception, and the rest go on."""
         single = isinstance(audios, str | bytes | os.PathLike | Mapping) or hasattr(audios, "read")
         # The rows of an array could be recordings or channels, so it must be given as a list.
-        if single or is_samples(audios) or not isinstance(audios, Iterable):
+        samples = isinstance(audios, np.ndarray) and audios.dtype.kind in "fiu"
+        if single or samples or not isinstance(audios, Iterable):
             raise InputError("transcribe_many takes a list of inputs; for one, use transcribe")
-        count = len(audios) if isinstance(audios, Sized) else None
-        events = with_progress(self.events(audios, **options), count, progress)
-        results = {index: event for index, event in events if isinstance(event, Transcript | Exception)}
+        with closing(self.shown_events(audios, {**options})) as events:
+            results = {index: event for index, event in events if isinstance(event, Transcript | Exception)}
         return [results[index] for index in range(len(results))]
 
+    def shown_events(self, audios: Iterable[Any], options: dict[str, Any]) -> Generator[Event, None, None]:
+        verbose = options.pop("verbose", None)
+        bar = options.pop("progress", None if verbose is None else not verbose)
+        events = self.events(audios, **options)  # bad options are refused now, and not at the first event
 
-def is_samples(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind in "fiu"
+        def shown() -> Generator[Event, None, None]:
+            with closing(events):
+                for index, event in with_progress(
+                    events, len(audios) if isinstance(audios, Sized) else None, bar
+                ):
+                    for start, end, text in spoken([event] if verbose and isinstance(event, Segment) else []):
+                        print(f"[{clock(start)} --> {clock(end)}] {printable(text)}")
+                    yield index, event
+
+        return shown()
 
 
-def segments_of(events: Iterator[Event]) -> Iterator[Segment]:
-    for _, event in events:
-        if isinstance(event, Exception):
-            raise event
-        if isinstance(event, Segment):
-            yield event
+def segments_of(events: Generator[Event, None, None]) -> Generator[Segment, None, None]:
+    with closing(events):
+        for _, event in events:
+            if isinstance(event, Exception):
+                raise event
+            if isinstance(event, Segment):
+                yield event
+
+
+def compression_ratio(text: str) -> float:
+    data = text.strip().encode()
+    return len(data) / len(zlib.compress(data))

@@ -1,6 +1,6 @@
 """Voxtral's public methods. A plain Llama checkpoint is the same decoder, without the audio tower."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -9,33 +9,28 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 import numpy as np
 
 from ..audio import AudioInput
-from ..audio.samples import check_rate
 from ..backend import Ops
 from ..checkpoints.loader import Source, size
 from ..checks import finite, number, whole
 from ..embedding.embedder import AudioEmbedder
-from ..engine import Job, Network, Request
+from ..engine import Network, Request
 from ..errors import CheckpointError, InputError
 from ..frameworks import move_weights
-from ..model import MAX_BATCH_SIZE, resolve_seed
+from ..model import resolve_seed
 from ..reference import mel, voxtral, whisper
 from ..reference.arrays import Array
 from ..transcript import Event
-from ..transcription.languages import language_code
 from ..transcription.transcriber import Transcriber
 from . import checkpoint
 from .cache import PrefixCache
-from .clips import Clip, encode_chunks, encode_prompts, read_clip, rows_for
+from .clips import Clip, encode_chunks, encode_prompts, read_clip
 from .messages import read_tool, read_turns
-from .pieces import Piece, Pieces
-from .prompts import chat_prompt, transcription_prompt
+from .prompts import chat_prompt
 from .replies import Reply, Stream, reply_from
 from .tekken import Tekken
+from .transcription import VoxtralTranscription
 
 TRAINED_CONTEXT = 32768  # config.json allows four times as much, which the model was not trained for
-PIECE = 600  # seconds; on a CPU, this keeps Mini's weights and cache within 16 GB
-USUAL_TOKENS, MOST_TOKENS = 160, 448  # of text for each 30 s: what a piece leaves room for, and its limit
-OPTIONS = "language, piece_seconds, max_new_tokens, temperature, seed, batch_size and sample_rate"
 
 Message: TypeAlias = Mapping[str, Any]
 Conversation: TypeAlias = str | Sequence[Message]
@@ -253,53 +248,6 @@ class Voxtral(Transcriber, AudioEmbedder):
         """Free the cache of the last conversation."""
         self.prefixes.latest = None
 
-    def events(
-        self,
-        audios: Iterable[Any],
-        *,
-        language: str | None = None,
-        piece_seconds: float | None = None,
-        max_new_tokens: int | None = None,
-        temperature: float | None = None,
-        seed: int | None = None,
-        batch_size: int | None = None,
-        sample_rate: int = 16000,
-        **others: Any,
-    ) -> Iterator[Event]:
+    def events(self, audios: Iterable[Any], **options: Any) -> Generator[Event, None, None]:
         """The work behind `transcribe`. docs/voxtral.md describes the options."""
-        if others.pop("task", None) not in (None, "transcribe"):
-            raise InputError("Voxtral's task is always transcribe; to translate, ask for it in chat")
-        if unknown := [name for name, value in others.items() if value is not None and value is not False]:
-            raise InputError(f"{unknown[0]} is not an option of Voxtral, which takes {OPTIONS}")
-        w, tekken, rate = self.multimodal, self.tokenizer, check_rate(sample_rate)
-        code = None if language in (None, "auto") else language_code(language)
-        heat, first_seed = number("temperature", temperature or 0, 0), whole("seed", seed or 0, 0)
-        most = None if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
-        batch = None if batch_size is None else whole("batch_size", batch_size, 1)
-        spare = self.context - len(transcription_prompt(tekken, 0, code))
-        if not (fits := 30 * (spare // (w.chunk_rows + USUAL_TOKENS))):
-            raise InputError(f"the model's context of {self.context} cannot hold 30 s of audio and its text")
-        seconds = (
-            min(PIECE, fits) if piece_seconds is None else number("piece_seconds", piece_seconds, 1, fits)
-        )
-        rules = self.rules(None, None, [tekken.control("</s>")])
-
-        def limit(samples: int) -> int:
-            return min(most or MOST_TOKENS * -(-samples // mel.WINDOW_SAMPLES), spare - rows_for(w, samples))
-
-        def room(samples: int) -> int:
-            length = self.context - spare + rows_for(w, samples) + limit(samples)
-            return batch or self.max_batch_size(MAX_BATCH_SIZE, length)
-
-        def decode(pieces: Sequence[Piece]) -> list[Job]:
-            requests = []
-            clips = [Clip(x := p.recording.read(p.start, p.stop), rows_for(w, len(x))) for p in pieces]
-            for piece, clip, audio in zip(pieces, clips, encode_prompts(self.ops, w, [[c] for c in clips])):
-                prompt = transcription_prompt(tekken, clip.rows, code)
-                requests.append(
-                    Request(prompt, limit(len(clip.values)), audio, heat, first_seed + piece.start, rules)
-                )
-            return self.run(requests, len(requests))
-
-        work = Pieces(decode, room, tekken.decode, round(seconds * mel.RATE), code, retry=most is None)
-        return work.events(audios, rate, self.ops.on_gpu)
+        return VoxtralTranscription(self, **options).events(audios)

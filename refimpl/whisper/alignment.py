@@ -1,36 +1,64 @@
-"""From cross-attention scores to the time at which each token starts."""
+"""Words, and their times from cross-attention."""
 
-from typing import Any
+import codecs
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..reference.arrays import Array, ArrayModule
-from ..reference.ops import softmax
+from ..reference.arrays import Array
+from ..transcription.languages import UNSPACED
+from .options import Options
+from .tokenizer import Tokenizer
 
 
-def median_of_seven(xp: ArrayModule, x: Array) -> Array:
-    """Along the last axis, mirrored at its ends. Exchanges of whole arrays are far faster than a sort."""
-    length = x.shape[-1]
-    if length <= 3:
-        return x
-    x = xp.concat([x[..., 3:0:-1], x, x[..., ::-1][..., 1:4]], axis=-1)
-    values = [x[..., i : i + length] for i in range(7)]
-    for _ in range(4):  # each round takes out the largest that is left
-        largest = values.pop()
-        for i, value in enumerate(values):
-            values[i], largest = xp.minimum(value, largest), xp.maximum(value, largest)
-    return largest
+@dataclass
+class WordTokens:
+    text: str
+    own: slice  # of the text's tokens: those of the word itself,
+    whole: slice  # and those with the punctuation that was joined to it
 
 
-def token_weights(xp: ArrayModule, scores: Array) -> Array:  # [H,T,S] -> [T,S]
-    """Each time's attention is standardised across the tokens, smoothed in time, and summed over heads."""
-    p = softmax(xp, scores)
-    p = p - p.mean(axis=1, keepdims=True)
-    p /= xp.maximum(xp.sqrt((p * p).mean(axis=1, keepdims=True)), 1e-30)
-    return median_of_seven(xp, p).sum(axis=0)
+def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> list[WordTokens]:
+    """Words and punctuation marks. A character may take several tokens, and is never divided."""
+    reader = codecs.getincrementaldecoder("utf-8")("ignore")
+    words: list[WordTokens] = []
+    text, start = "", 0
+    for stop, token in enumerate(tokens, 1):
+        text += reader.decode(tokenizer.to_bytes([token]))
+        if (reader.getstate()[0] or not text) and stop < len(tokens):
+            continue
+        begins = language in UNSPACED or text.startswith(" ") or text.strip() in string.punctuation
+        if words and not (begins and text):
+            text, start = words[-1].text + text, words.pop().own.start
+        words.append(WordTokens(text, slice(start, stop), slice(start, stop)))
+        text, start = "", stop
+    return words
 
 
-def dtw(cost: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:  # [T,S] -> [T]
+def merge_punctuation(words: Sequence[WordTokens], options: Options) -> list[WordTokens]:
+    merged: list[WordTokens] = []
+    opening, start = "", 0
+    for word in words:
+        text, opening = opening + word.text, ""
+        if (
+            word is not words[-1]
+            and word.text[:1] == " "
+            and word.text.strip() in options.prepend_punctuations
+        ):
+            opening = text
+            continue
+        if merged and text in options.append_punctuations and not merged[-1].text.endswith(" "):
+            last = merged.pop()
+            merged.append(WordTokens(last.text + text, last.own, slice(last.whole.start, word.own.stop)))
+        else:
+            merged.append(WordTokens(text, word.own, slice(start, word.own.stop)))
+        start = word.own.stop
+    return merged
+
+
+def dtw(cost: Array) -> Array:  # [T,S] -> [T]
     """Dynamic time warping: the column at which the cheapest path from corner to corner enters each row.
 
     A path steps right, down or both. Within a row it pays a difference of running sums, so a whole row
@@ -48,3 +76,15 @@ def dtw(cost: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:  # [T,S] -> [T]
         columns[row] = column = int(offers[row, : column + 1].argmin())
         column -= int(totals[row - 1, column] < totals[row - 1, column + 1])
     return columns
+
+
+def token_frames(attention: Array) -> Array:  # [T + 1,S], the last row being the end of text -> [T]
+    """The frame at the median of each token's attention, within its stretch of the DTW path.
+
+    The stretch itself starts where the last token ended, so it would give every pause to the next word.
+    """
+    edges = dtw(-attention / np.maximum(np.linalg.norm(attention, axis=0), 1e-20))
+    masses = (
+        np.cumsum(row[start : max(stop, start + 1)]) for row, start, stop in zip(attention, edges, edges[1:])
+    )
+    return 2 * (edges[:-1] + np.array([mass.searchsorted(mass[-1] / 2) for mass in masses], int))

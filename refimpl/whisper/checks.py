@@ -9,11 +9,13 @@ from ..audio.samples import check_rate
 from ..checks import number, whole
 from ..errors import InputError
 from ..transcription.languages import language_code
-from .options import SEQUENTIAL, Options
+from .options import Options
+
+MOST_ROWS, MOST_PATIENCE, MOST_CHARACTERS = 100, 100, 100_000  # beams or samples; of any text
 
 
 def whisper_options(**given: Any) -> Options:
-    """None turns a threshold or `suppress_tokens` off, and leaves any other option at its default."""
+    """None turns a limit or `suppress_tokens` off, and leaves any other option at its default."""
     values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in CHECKS:
@@ -21,13 +23,17 @@ def whisper_options(**given: Any) -> Options:
             raise InputError(f"unknown option {name}" + (f"; did you mean {near[0]}?" if near else ""))
         if value is not None:
             values[name] = CHECKS[name](name, value)
-        elif name.endswith("_threshold") or name == "suppress_tokens":
-            values[name] = () if name == "suppress_tokens" else None
-    if "patience" in values and "beam_size" not in values:
-        raise InputError("patience needs beam_size")
+        elif name.endswith("_threshold") or name in OFF:
+            values[name] = OFF.get(name)
+    if "prompt" in values:  # its name in openai-whisper's DecodingOptions
+        values.setdefault("initial_prompt", values.pop("prompt"))
+    if "patience" in values:  # openai-whisper's command has 5 beams by default
+        values.setdefault("beam_size", 5)
+    if values.get("sequential"):
+        values.setdefault("carry_initial_prompt", False)
     if values.get("hallucination_silence_threshold") is not None:
         values["word_timestamps"] = True  # it works on them
-    return Options(**(SEQUENTIAL | values if values.get("sequential") else values))
+    return Options(**values)
 
 
 def one_of(*choices: Any) -> Callable[[str, Any], Any]:
@@ -42,12 +48,20 @@ def one_of(*choices: Any) -> Callable[[str, Any], Any]:
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"{name} must be text, not {type(value).__name__}")
+    if len(value) > MOST_CHARACTERS:
+        raise InputError(f"{name} has {len(value)} characters; the limit is {MOST_CHARACTERS}")
     return value
+
+
+def rows(name: str, value: Any) -> int:
+    if whole(name, value, 1) > MOST_ROWS:
+        raise InputError(f"{name} must be at most {MOST_ROWS}")
+    return int(value)
 
 
 def phrases(name: str, value: Any) -> str:
     several = isinstance(value, list | tuple)
-    return ", ".join(text(name, item) for item in value) if several else text(name, value)
+    return text(name, ", ".join(text(name, item) for item in value) if several else value)
 
 
 def listed(name: str, value: Any, parse: Callable[[str], Any]) -> list[Any]:
@@ -73,6 +87,7 @@ def clips(name: str, value: Any) -> tuple[float, ...]:
     return times
 
 
+OFF = {"suppress_tokens": (), "max_initial_timestamp": 30.0}
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "language": lambda _, value: None if value == "auto" else language_code(value),
     "task": one_of("transcribe", "translate"),
@@ -81,15 +96,18 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "hotwords": phrases,
     "clip_timestamps": clips,
     "suppress_tokens": lambda name, value: tuple(whole(name, i, -1) for i in listed(name, value, int)),
-    "patience": lambda name, value: number(name, value, 0.01),
+    "patience": lambda name, value: number(name, value, 0.01, MOST_PATIENCE),
+    "max_initial_timestamp": lambda name, value: number(name, value, 0, 30),
     "logprob_threshold": number,
     "seed": lambda name, value: whole(name, value, 0),
     "sample_rate": lambda _, value: check_rate(value),
 }
 for names, shared in {
-    "sequential carry_initial_prompt condition_on_previous_text word_timestamps": one_of(True, False),
-    "initial_prompt prepend_punctuations append_punctuations": text,
-    "beam_size best_of batch_size": lambda name, value: whole(name, value, 1),
+    "vad sequential carry_initial_prompt condition_on_previous_text word_timestamps": one_of(True, False),
+    "without_timestamps suppress_blank fp16": one_of(True, False),
+    "initial_prompt prompt prefix prepend_punctuations append_punctuations": text,
+    "batch_size sample_len": lambda name, value: whole(name, value, 1),
+    "beam_size best_of": rows,
     "length_penalty no_speech_threshold": lambda name, value: number(name, value, 0, 1),
     "compression_ratio_threshold hallucination_silence_threshold": lambda name, value: number(name, value, 0),
 }.items():

@@ -1,8 +1,10 @@
 """Whisper's public methods."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +24,21 @@ from ..reference import mel, whisper
 from ..reference.arrays import Array
 from ..transcript import Event
 from ..transcription.languages import CODES
+from ..transcription.longform import LongForm, Transcription
 from ..transcription.transcriber import Transcriber
 from . import checkpoint
 from .checks import whisper_options
+from .chunked import Chunked
+from .decoding import Decoding
 from .defaults import default_options
-from .longform import Engine, complete
+from .language import LanguagePoll
 from .options import Options
 from .passes import Passes
-from .take import Plan, Take, divide
+from .sequential import Sequential
 from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer, stop_tokens
 
-CPU_BATCH_SIZE = 8  # ten minutes nearly fill this many, so longer audio takes little more memory
+CPU_BATCH_SIZE = 12  # five minutes of speech fill it, so longer audio takes little more memory
+POLLED_CHUNKS = 4  # by `detect_language`
 
 
 class Whisper(Transcriber, AudioEmbedder):
@@ -138,25 +144,42 @@ class Whisper(Transcriber, AudioEmbedder):
 
     # Transcription.
 
-    def events(self, audios: Iterable[Any], **options: Any) -> Iterator[Event]:
-        plan = self.plan(whisper_options(**options))
-        width, batch_size = plan.options.width, plan.options.batch_size
-        most = batch_size or (MAX_BATCH_SIZE if self.ops.on_gpu else CPU_BATCH_SIZE)
-        size = self.max_batch_size(most, self.net.context, width, batch_size)
-        return Engine(plan, self.scheduler, size).run(audios)
+    @cached_property
+    def passes(self) -> Passes:
+        heads = checkpoint.alignment_heads(self.folder_with("generation_config.json"), self.weights.decoder)
+        return Passes(self.ops, self.scheduler, self.weights, self.tokenizer.controls, heads)
 
-    def detect_language(self, audio: Any, *, sample_rate: int = 16000) -> dict[str, float]:
-        """Each language's probability, likeliest first, as `transcribe` finds it. Empty for mere silence."""
+    def events(self, audios: Iterable[Any], **given: Any) -> Generator[Event, None, None]:
+        unset = {name for name in ("language", "task") if given.get(name) is None}
+        options = whisper_options(**self.default_options | {k: given[k] for k in given if k not in unset})
+        decoding = self.decoding(options)
+        detector = self.detector if options.vad and not options.sequential else None
+
+        def begin(recording: Recording) -> Transcription:
+            if options.sequential:
+                return Sequential(decoding)
+            return Chunked(decoding, detector is not None, recording.live)
+
+        most = options.batch_size or (MAX_BATCH_SIZE if self.ops.on_gpu else CPU_BATCH_SIZE)
+        size = self.max_batch_size(most, self.net.context, options.num_rows, options.batch_size)
+        return LongForm(self.scheduler, begin, detector, size, options.sample_rate, options.clips).events(
+            audios
+        )
+
+    def detect_language(self, audio: AudioInput, *, sample_rate: int = 16000) -> dict[str, float]:
+        """Each language's probability in the first minutes of speech, likeliest first; or nothing."""
         if len(self.languages) == 1:
             raise InputError("this model knows only English, so it cannot detect a language")
-        plan = self.plan(whisper_options(sample_rate=sample_rate))
-        with Recording(audio, sample_rate) as recording:
-            divide(plan, [take := Take(plan, recording)])
-            with self.scheduler.client(1) as client:
-                complete(client, [take.detect_language()] if take.lanes else [])
-        return dict(sorted(take.odds.items(), key=lambda item: -item[1]))
+        poll = LanguagePoll(self.decoding(whisper_options(sample_rate=sample_rate)))
+        call = LongForm(self.scheduler, lambda _: poll, self.detector, POLLED_CHUNKS, sample_rate)
+        with closing(call.events([audio])) as events:
+            for _, event in takewhile(lambda _: len(poll.votes) < POLLED_CHUNKS, events):
+                if isinstance(event, Exception):
+                    raise event
+        odds = zip(CODES, (np.sum(poll.votes, axis=0) / np.sum(poll.votes)).tolist()) if poll.votes else ()
+        return dict(sorted(odds, key=lambda item: -item[1]))
 
-    def plan(self, options: Options) -> Plan:
+    def decoding(self, options: Options) -> Decoding:
         """Refuses what this checkpoint cannot do."""
         encoder, decoder, languages = self.weights.encoder, self.weights.decoder, self.languages
         token_ids([i for i in options.suppress_tokens if i >= 0], self.net.vocabulary, "suppress_tokens")
@@ -173,10 +196,6 @@ class Whisper(Transcriber, AudioEmbedder):
                 "use large-v3, medium or small",
                 stacklevel=3,
             )
-        heads = (
-            checkpoint.alignment_heads(self.folder_with("generation_config.json"), decoder)
-            if options.word_timestamps
-            else {}
-        )
-        passes = Passes(self.ops, self.weights, self.tokenizer.controls, heads)
-        return Plan(passes, self.tokenizer, options, multilingual=len(languages) > 1)
+        if not options.fp16 and self.ops.dtype.itemsize < 4:
+            warnings.warn("fp16=False comes too late; give dtype='float32' to refimpl.load", stacklevel=3)
+        return Decoding(self.passes, self.tokenizer, options, multilingual=len(languages) > 1)

@@ -1,47 +1,40 @@
-"""What a recording may need of the model besides decoding. Each pass takes a batch of needs."""
+"""What transcription needs of the model besides decoding. The scheduler runs each pass on a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Ops
+from ..engine import Scheduler
 from ..reference import whisper
 from ..reference.arrays import Array
 from ..reference.layers import final, positions
 from ..reference.ops import log_softmax, softmax
 from ..transcription.features import Window, features
-from .alignment import dtw, token_weights
 from .tokenizer import Controls
 
 
-class Identify(NamedTuple):
-    """Asks for each language's probability. They sum to less than 1 where the model hears no speech."""
+class Forced(NamedTuple):
+    """Known text to feed to the decoder."""
 
     encoded: Array
-
-
-class Reread(NamedTuple):
-    """Asks for a `Reading` of known text."""
-
-    encoded: Array
-    opening: list[int]  # the tokens from `sot` to the task
+    prompt: list[int]
     text: list[int]
-    frames: int = 0  # of content, if the text is to be placed in time
+    frames: int  # of content in the window
+    scored: bool = True  # whether the log-probabilities are wanted; they take a row of logits for each token
+    by_head: bool = False  # whether the heads' attention is wanted apart, or summed
 
 
-class Reading(NamedTuple):
-    logprobs: np.ndarray[Any, Any]  # of each text token, among the text tokens
-    starts: np.ndarray[Any, Any]  # of each text token, and of the end; in seconds, within the window
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Passes:
     ops: Ops
+    scheduler: Scheduler
     weights: whisper.Whisper
     controls: Controls
     heads: dict[int, list[int]]  # the cross-attention heads that follow the speech, by layer
+    silence: list[Array] = field(default_factory=list)  # holds its encoding, once that has been needed
 
     def encode(self, windows: Sequence[Window]) -> list[Array]:
         ops, encoder = self.ops, self.weights.encoder
@@ -49,49 +42,77 @@ class Passes:
             encoded = ops.graphed(
                 whisper.encode, encoder, ops.narrow(features(ops, windows, encoder.mel_bins))
             )
-            return [row.copy() for row in encoded]  # or one slow window would keep the whole batch alive
+            # Copies, or one slow window would keep the whole batch alive.
+            return [ops.xp.stack([encoded[i, ...]])[0, ...] for i in range(len(windows))]
 
-    def identify(self, needs: Sequence[Identify]) -> list[np.ndarray[Any, Any]]:
-        ops, decoder, ids = self.ops, self.weights.decoder, self.controls.languages
+    def detect_language(self, items: Sequence[tuple[Array, Array]]) -> list[Array]:
+        """An item is an encoded window and [N,S] indices. Each of the N listens to its S states alone.
+
+        Gives [N, languages] probabilities. Cross-attention's keys and values cost in proportion to S.
+        """
+        ops, xp, decoder, ids = self.ops, self.ops.xp, self.weights.decoder, self.controls.languages
+        results: dict[int, Array] = {}
+        for size in {rows.shape[1] for _, rows in items}:
+            group = {i: item for i, item in enumerate(items) if item[1].shape[1] == size}
+            with ops.active():
+                parts = [
+                    xp.take(x, ops.asarray(rows.ravel().astype(np.int32)), axis=0)
+                    for x, rows in group.values()
+                ]
+                audio = xp.reshape(xp.concat(parts), (-1, size, parts[0].shape[1]))
+                tokens = ops.asarray(np.full((audio.shape[0], 1), self.controls.sot, np.int32))
+                kv = whisper.cross_kv(ops, decoder, audio)
+                x = final(whisper.states(ops, decoder, tokens, positions(ops, *tokens.shape), None, kv))
+                logits = ops.to_numpy(
+                    ops.logits(x[:, 0, :], decoder.norm, decoder.head)[:, ids.start : ids.stop]
+                )
+            edges = np.cumsum([len(rows) for _, rows in group.values()])
+            results |= zip(group, np.split(softmax(np, logits.astype(np.float64)), edges))
+        return [results[i] for i in range(len(items))]
+
+    def teacher_force(self, items: Sequence[Forced]) -> list[tuple[Array, Array]]:
+        """Each text's log-probabilities, and the [H,T,S] attention of all its positions over the content."""
+        ops, xp, decoder = self.ops, self.ops.xp, self.weights.decoder
+        ends = [len(item.prompt) + len(item.text) + 1 for item in items]
+        ids = np.full((len(items), max(ends)), self.controls.eot, np.int32)  # no position sees its padding
+        for row, item, end in zip(ids, items, ends):
+            row[: end - 1] = item.prompt + item.text
+        sizes = np.array([max(item.frames // 2, 1) for item in items])
+        by_head, attention = any(item.by_head for item in items), list[Array]()
         with ops.active():
-            memory: Any = whisper.cross_kv(ops, decoder, ops.xp.stack([need.encoded for need in needs]))
-            tokens = ops.xp.full((len(needs), 1), self.controls.sot, ops.xp.int32)
-            x = final(whisper.states(ops, decoder, tokens, positions(ops, len(needs), 1), None, memory))
-            p = softmax(ops.xp, ops.logits(x[:, 0], decoder.norm, decoder.head))
-            return list(ops.to_numpy(p[:, ids.start : ids.stop]).astype(np.float64))
+            content = np.arange(sizes.max()) < sizes[:, None, None, None]
+            mask = ops.asarray(np.where(content, 0, -np.inf).astype(ops.wide))
+            tokens, pos = ops.asarray(ids), positions(ops, *ids.shape)
+            x = next(whisper.states(ops, decoder, tokens, pos, None, ()))
+            audio = self.scheduler.batches.cross_kv([item.encoded for item in items])
+            for layer, (block, kv) in enumerate(zip(decoder.blocks, audio)):
+                if layer in self.heads:
+                    heads = ops.asarray(np.array(self.heads[layer], np.int32))
+                    scores = xp.take(whisper.cross_scores(ops, block, x, pos, kv), heads, axis=1)
+                    attention.append(softmax(xp, scores[..., : int(sizes.max())] + mask))
+                    attention = (
+                        attention
+                        if by_head
+                        else [xp.sum(xp.concat(attention, axis=1), axis=1, keepdims=True)]
+                    )
+                if layer >= max(self.heads) and not any(item.scored for item in items):
+                    break
+                x = whisper.decoder_block(ops, block, x, pos, None, kv)
+            logprobs = [self.logprobs(x[i, ...], item) for i, item in enumerate(items)]
+            weights = ops.to_numpy(xp.concat(attention, axis=1))
+            return [
+                (ops.to_numpy(a), b[:, :end, :size])
+                for a, b, end, size in zip(logprobs, weights, ends, sizes)
+            ]
 
-    def reread(self, needs: Sequence[Reread]) -> list[Reading]:
-        ops, decoder, eot = self.ops, self.weights.decoder, self.controls.eot
-        skip = len(needs[0].opening)
-        ends = [skip + len(need.text) + 2 for need in needs]
-        ids = np.full((len(needs), max(ends)), eot, np.int32)  # no position sees the padding after it
-        for row, (need, end) in enumerate(zip(needs, ends)):
-            ids[row, : end - 1] = [*need.opening, self.controls.no_timestamps, *need.text]
-        with ops.active():
-            tokens = ops.asarray(ids)
-            x, weights = self.listen(needs, tokens, ends)
-            logprobs = []
-            for row, end in enumerate(ends):
-                logits = ops.logits(x[row, skip : end - 2], decoder.norm, decoder.head)[:, :eot]
-                chosen = ops.xp.arange(len(logits)), tokens[row, skip + 1 : end - 1]
-                logprobs.append(log_softmax(ops.xp, logits)[chosen])
-            scores = [ops.to_numpy(row) for row in logprobs]
-            fits = [ops.to_numpy(fit[skip:-1]) if fit.size else None for fit in weights]
-        return [Reading(a, np.zeros(0) if b is None else dtw(-b) / 50) for a, b in zip(scores, fits)]
-
-    def listen(
-        self, needs: Sequence[Reread], tokens: Array, ends: Sequence[int]
-    ) -> tuple[Array, list[Array]]:
-        """The last states, and how well each token fits each time: [T, frames / 2] for each need."""
-        ops, decoder, pos = self.ops, self.weights.decoder, positions(self.ops, *tokens.shape)
-        totals = [
-            ops.xp.zeros((end, max(n.frames // 2, n.frames > 0)), ops.wide) for n, end in zip(needs, ends)
-        ]
-        memory = list(whisper.cross_kv(ops, decoder, ops.xp.stack([need.encoded for need in needs])))
-        for layer, x in enumerate(whisper.states(ops, decoder, tokens, pos, None, memory)):
-            if layer in self.heads and any(total.size for total in totals):
-                scores = whisper.cross_scores(ops, decoder.blocks[layer], x, pos, memory[layer])
-                for row, total in zip(scores[:, self.heads[layer]], totals):
-                    if total.size:
-                        total += token_weights(ops.xp, row[:, : len(total), : total.shape[1]])
-        return x, totals
+    def logprobs(self, states: Array, item: Forced) -> Array:
+        """Of each token among the text tokens alone. They are zero unless they were asked for."""
+        ops, xp, decoder, controls = self.ops, self.ops.xp, self.weights.decoder, self.controls
+        if not item.scored:
+            return ops.asarray(np.zeros(len(item.text), ops.wide))
+        first = len(item.prompt) - 1
+        logits = ops.logits(states[first : first + len(item.text), :], decoder.norm, decoder.head)
+        ids = xp.arange(logits.shape[1])
+        logits = xp.where((ids < controls.eot) | (ids >= controls.timestamp_end), logits, -np.inf)
+        chosen = ops.asarray(np.array(item.text, np.int32)[:, None])
+        return xp.take_along_axis(log_softmax(xp, logits), chosen, axis=1)[:, 0]

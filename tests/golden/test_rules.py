@@ -11,9 +11,9 @@ from refimpl.reference import sampling
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 from refimpl.registry import open_backend
 from refimpl.testing import Plain
-from refimpl.transcription.attempts import Attempt, cut
 from refimpl.whisper.checks import whisper_options
-from refimpl.whisper.seek import settle_sequential
+from refimpl.whisper.decoding import DecodingResult
+from refimpl.whisper.sequential import Sequential, cut
 from refimpl.whisper.tokenizer import PUBLISHED, Tokenizer
 from refimpl_backends.cpu import choice
 
@@ -68,9 +68,12 @@ def test_tokens_are_cut_into_the_same_segments(golden):
     vectors = json.loads((golden / "rules" / "segments.json").read_text())
     assert len(vectors["cases"]) == 61
     for case in vectors["cases"]:
-        seek, found = case["seek"], cut(case["tokens"], vectors["timestamp_zero"], case["frames"])
-        assert seek + found.advance == case["next_seek"], case["name"]
-        for (start, end, tokens), segment in zip(found.pieces, case["segments"], strict=True):
+        seek, (pieces, advance, _) = (
+            case["seek"],
+            cut(case["tokens"], vectors["timestamp_zero"], case["frames"]),
+        )
+        assert seek + advance == case["next_seek"], case["name"]
+        for (start, end, tokens), segment in zip(pieces, case["segments"], strict=True):
             assert ((seek + start) / 100, (seek + end) / 100) == (segment["start"], segment["end"]), case[
                 "name"
             ]
@@ -79,32 +82,15 @@ def test_tokens_are_cut_into_the_same_segments(golden):
 
 def test_the_sequential_mode_settles_each_window_the_same_way(golden):
     """With blank and empty segments cleared, which takes the tokenizer."""
-    plan = SimpleNamespace(tokenizer=Tokenizer(None, 51865))
+    options = whisper_options(sequential=True)
+    mode = Sequential(SimpleNamespace(tokenizer=Tokenizer(None, 51865), options=options, language="en"))
     for case in json.loads((golden / "rules" / "segments.json").read_text())["cases"]:
-        seek, end = case["seek"], case["seek"] + case["frames"]
-        take = SimpleNamespace(
-            options=whisper_options(sequential=True),
-            plan=plan,
-            window=lambda start, stop: SimpleNamespace(seek=start, size=stop - start),
-            hear=at_once(None),
-            attempt=at_once(Attempt(case["tokens"], True, 0.0, 0.0, 1.0, 0.0)),
-        )
+        result = DecodingResult(case["tokens"], True, "en", 0.0, 0.0, 1.0, 0.0)
         with pytest.raises(StopIteration) as finished:
-            next(settle_sequential(take, (seek, end), [], 0.0))
-        settled = finished.value.value
-        resume = settled.pop()[0] if isinstance(settled[-1], tuple) else end
+            next(mode.settle(None, case["seek"], case["frames"], result))
+        settled, resume = finished.value.value
         got = [  # rounded as the generator rounds upstream's
             {"start": round(s.start, 3), "end": round(s.end, 3), "text": s.text, "tokens": s.tokens}
             for s in settled
         ]
         assert (got, resume) == (case["segments"], case["next_seek"]), case["name"]
-
-
-def at_once(result):
-    """Stands in for a step that would wait for the model."""
-
-    def work(*args):
-        yield from ()
-        return result
-
-    return work

@@ -1,0 +1,133 @@
+"""Voxtral's transcription. It gives no timestamps, so each chunk is one request and one segment."""
+
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..audio.samples import check_rate
+from ..checks import number, whole
+from ..engine import Batched, Job, Request, Work
+from ..errors import InputError
+from ..model import MAX_BATCH_SIZE
+from ..reference.arrays import Array
+from ..reference.mel import RATE, WINDOW_FRAMES, WINDOW_SAMPLES
+from ..transcript import Event, Segment, Transcript
+from ..transcription.chunks import Chunk
+from ..transcription.languages import language_code
+from ..transcription.longform import LongForm, Transcription
+from ..transcription.transcriber import compression_ratio
+from .clips import Clip, encode_prompts, rows_for
+from .prompts import transcription_prompt
+
+if TYPE_CHECKING:
+    from .model import Voxtral
+
+PIECE = 600  # seconds; on a CPU, this keeps Mini's weights and cache within 16 GB
+USUAL_TOKENS, MOST_TOKENS = 160, 448  # of text for each 30 s: what a chunk leaves room for, and its limit
+OPTIONS = "language, vad, piece_seconds, max_new_tokens, temperature, seed, batch_size and sample_rate"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Equal for all calls to one model, so that they share encoder passes."""
+
+    model: "Voxtral"
+
+    def __call__(self, clips: list[Clip]) -> Sequence[Array | None]:
+        return encode_prompts(self.model.ops, self.model.multimodal, [[clip] for clip in clips])
+
+
+class VoxtralTranscription(Transcription):
+    """It keeps nothing about a recording, so one serves all the inputs of a call."""
+
+    strip = True
+
+    def __init__(
+        self,
+        model: "Voxtral",
+        language: str | None = None,
+        vad: bool | None = None,
+        piece_seconds: float | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        sample_rate: int = 16000,
+        **others: object,
+    ) -> None:
+        if others.pop("task", None) not in (None, "transcribe"):
+            raise InputError("Voxtral's task is always transcribe; to translate, ask for it in chat")
+        if unknown := [name for name, value in others.items() if value is not None and value is not False]:
+            raise InputError(f"{unknown[0]} is not an option of Voxtral, which takes {OPTIONS}")
+        self.model, self.rate, self.vad = model, check_rate(sample_rate), vad is not False
+        self.language = None if language in (None, "auto") else language_code(language)
+        self.temperature, self.seed = number("temperature", temperature or 0, 0), whole("seed", seed or 0, 0)
+        self.most = None if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
+        self.spare = model.context - len(transcription_prompt(model.tokenizer, 0, self.language))
+        if not (fits := 30 * (self.spare // (model.multimodal.chunk_rows + USUAL_TOKENS))):
+            raise InputError(f"the model's context of {model.context} cannot hold 30 s of audio and its text")
+        seconds = (
+            min(PIECE, fits) if piece_seconds is None else number("piece_seconds", piece_seconds, 1, fits)
+        )
+        self.longest = round(100 * seconds)
+        self.batch_size = batch_size and whole("batch_size", batch_size, 1)
+        self.rules = model.rules(None, None, [model.tokenizer.control("</s>")])
+
+    def events(self, audios: Iterable[object]) -> Generator[Event, None, None]:
+        model = self.model
+        size = self.batch_size or model.max_batch_size(MAX_BATCH_SIZE, self.length(WINDOW_SAMPLES))
+        detector = model.detector if self.vad else None
+        return LongForm(model.scheduler, lambda _: self, detector, size, self.rate, streaming=True).events(
+            audios
+        )
+
+    def limit(self, samples: int) -> int:
+        room = self.spare - rows_for(self.model.multimodal, samples)
+        return min(self.most or MOST_TOKENS * -(-samples // WINDOW_SAMPLES), room)
+
+    def length(self, samples: int) -> int:
+        return (
+            self.model.context - self.spare + rows_for(self.model.multimodal, samples) + self.limit(samples)
+        )
+
+    def share(self, chunk: Chunk) -> float:
+        """Unless the caller chose the batch size, a long chunk takes the memory of several short ones."""
+        return (
+            1
+            if self.batch_size
+            else max(self.length(len(chunk) * RATE // 100) / self.length(WINDOW_SAMPLES), 1)
+        )
+
+    def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
+        model, samples, seek = self.model, chunk.samples(), int(chunk.frames[0])
+        clip = Clip(samples, rows_for(model.multimodal, len(samples)))
+        audio = yield Batched(Encoder(model), clip, model.ops.encoder_batch_size)
+        prompt = transcription_prompt(model.tokenizer, clip.rows, self.language)
+        seed = self.seed + seek * RATE // 100
+        job: Job = yield Request(prompt, self.limit(len(samples)), audio, self.temperature, seed, self.rules)
+        best, (start, end) = job.best, chunk.times(0, len(chunk))
+        if not best.stopped and self.most is None and len(chunk) > WINDOW_FRAMES:  # its end would be lost
+            parts, rest = chunk.cut(WINDOW_FRAMES, ended=True)
+            for part in filter(len, [*parts, rest.trimmed()]):
+                yield from self.transcribe(part, segments)
+            return
+        if not best.stopped:
+            cut = f"from {start:.1f} to {end:.1f} s was cut at the limit of {len(best.tokens)} tokens"
+            warnings.warn(f"{chunk.recording.name}: the text {cut}", stacklevel=2)
+        text = model.tokenizer.decode(best.tokens).strip()
+        scores = (
+            self.temperature,
+            best.score / (len(best.tokens) + best.stopped),
+            compression_ratio(text),
+            None,
+        )
+        segments.append(
+            Segment(0, seek, start, end, text and " " + text, best.tokens, *scores, language=self.language)
+        )
+
+    def finish(self, transcript: Transcript) -> None:
+        if not transcript.duration:
+            raise InputError("the audio is empty")
+        transcript.language = self.language

@@ -1,0 +1,170 @@
+"""Whisper's default way with a chunk: decode it without timestamps, align the text, and check it.
+
+The alignment shows which phrases got no words, and which got the same words as their neighbours. Whisper
+skips speech and cannot count repetitions, so those phrases are decoded again by themselves.
+"""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ..engine import Work
+from ..reference.arrays import Array
+from ..transcript import Segment, Transcript
+from ..transcription.chunks import SURE_SPEECH, Chunk
+from ..transcription.languages import CODES
+from ..transcription.longform import Transcription
+from . import language
+from .alignment import token_frames
+from .decoding import Decoding, DecodingResult
+from .passes import Forced
+from .segments import segments_of
+from .sequential import is_anomalous
+
+WORD = 20  # frames of sure speech that must hold a word,
+SENTENCE = 200  # and those that must hold several
+PROOF = 4.0  # nats that doubtful text must gain by its audio, and half a nat more for each second
+
+
+class Chunked(Transcription):
+    def __init__(self, decoding: Decoding, has_vad: bool, live: bool) -> None:
+        self.decoding, self.options, self.has_vad = decoding, decoding.options, has_vad
+        conditioned = self.options.condition_on_previous_text
+        self.serial = live if conditioned is None else conditioned
+        self.heard = np.zeros(len(decoding.controls.languages))  # each language's weight so far
+        self.history: dict[int | None, list[int]] = {}  # by channel
+
+    def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
+        prompt = [] if self.history or self.options.carry_initial_prompt else self.decoding.prompt
+        history = self.history.setdefault(chunk.channel, []) + prompt
+        found = sorted((yield from self.segments(chunk, history)), key=lambda segment: segment.start)
+        if (silence := self.options.hallucination_silence_threshold) is not None:
+            gaps = [np.inf, *(b.start - a.end for a, b in pairwise(found)), np.inf]
+            found = [
+                s for s, near in zip(found, pairwise(gaps)) if min(near) <= silence or not is_anomalous(s)
+            ]
+        for segment in found:
+            segment.words = segment.words if self.options.word_timestamps else None
+            history = history + segment.tokens if segment.temperature <= 0.5 else []  # or it would mislead
+        self.history[chunk.channel] = history[-self.decoding.room :] if self.serial else []
+        segments += found
+
+    def finish(self, transcript: Transcript) -> None:
+        def seconds(code: str | None) -> float:
+            return sum(s.end - s.start for s in transcript.segments if s.language == code)
+
+        codes = dict.fromkeys(segment.language for segment in transcript.segments)
+        transcript.language = max(codes, key=seconds, default=self.options.language)
+
+    def segments(
+        self, chunk: Chunk, history: Sequence[int] = (), code: str | None = None, encoded: Array | None = None
+    ) -> Work[list[Segment]]:
+        """A chunk's segments in any order. The language is detected, unless it is given."""
+        decoding, code = self.decoding, code or self.decoding.language
+        encoded = (yield from decoding.encode(chunk)) if encoded is None else encoded
+        if code is None:
+            p = yield from language.detect(decoding, chunk, encoded)
+            if (foreign := (yield from language.foreign_frames(decoding, chunk, encoded, p))).any():
+                other = yield from decoding.encode(part := chunk[foreign])
+                odds = yield from language.detect(decoding, part, other)
+                if language.is_clear(part, odds) and odds.argmax() != p.argmax():
+                    found = yield from self.segments(part, encoded=other)
+                    return found + (yield from self.segments(chunk[~foreign]))
+            index = language.choose(chunk, p, self.heard)
+            history = () if self.heard.any() and self.heard.argmax() != index else history
+            self.heard[index] += len(chunk) * p[index] ** 2
+            code = CODES[index]
+        result = yield from self.decode(chunk, encoded, code, history)
+        if not result.tokens or (result.silent(self.options) and self.sure(chunk).sum() < SENTENCE):
+            return []
+        return (yield from self.checked(chunk, encoded, result))
+
+    def sure(self, chunk: Chunk) -> Array:
+        return (chunk.speech > SURE_SPEECH) & ~chunk.quiet & self.has_vad
+
+    def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
+        """Temperature fallback could drop real repetitions, and is wasted on music. If all fail, the best."""
+        options, results = self.options, list[DecodingResult]()
+        for n in range(len(options.temperature)):
+            result = yield from self.decoding.decode(encoded, int(chunk.frames[0]), code, history, n)
+            if not result.needs_fallback(options) or (self.has_vad and self.sure(chunk).sum() < SENTENCE):
+                return result
+            if result.repetitive(options) and (result.stopped or len(chunk.phrases) > 1):
+                return result
+            results.append(result)
+            history = () if result.repetitive(options) else history  # it may have fed the loop
+        return max(results, key=lambda result: (not result.repetitive(options), result.avg_logprob))
+
+    def checked(self, chunk: Chunk, encoded: Array, result: DecodingResult) -> Work[list[Segment]]:
+        decoding, options, tokens, sure = self.decoding, self.options, result.tokens, self.sure(chunk)
+        mend = len(chunk.phrases) > 1 and not (result.unsure(options) or options.prefix or options.sample_len)
+        mend &= sure.sum() >= WORD or not self.has_vad
+        names = [decoding.tokenizer.to_bytes([token]).lower().strip(b" .,?!-") for token in tokens]
+        worded = np.flatnonzero(list(map(len, names)))  # the tokens that are more than punctuation
+        copies = repetitions([names[i] for i in worded])
+        if not mend and not result.stopped and result.repetitive(options) and (copies > 1).any():
+            end = np.flatnonzero(copies[: copies.argmax()] == 1)[-1] + 1  # of the loop's first turn
+            tokens, worded = tokens[: worded[end]], worded[:end]
+        spans = pairwise([0, *chunk.joins, len(chunk)] if options.no_speech_threshold is not None else [])
+        doubtful = [(a, b) for a, b in spans if sure[a:b].sum() < WORD]
+
+        prompt = decoding.sot_sequence(result.language) + decoding.prefix
+        forced = Forced(encoded, prompt, tokens, len(chunk), options.word_timestamps or bool(doubtful))
+        logprobs, attention = yield decoding.batched(decoding.passes.teacher_force, forced)
+        frames = token_frames(attention.sum(axis=0)[len(prompt) - 1 : -1])
+
+        keep, repeats, skipped = np.ones(len(chunk), bool), [], np.zeros(len(chunk), bool)
+        if mend:
+            speech = sure if self.has_vad else ~chunk.quiet & (not result.stopped)
+            limited = options.compression_ratio_threshold is not None
+            repeats, skipped = faults(chunk, frames[worded], copies * limited, speech)
+        for start, stop in repeats:
+            keep[start:stop] = False
+        owners = [(a, b, (frames >= a) & (frames < b) & keep[frames]) for a, b in doubtful]
+        if owners := [(a, b, own) for a, b, own in owners if own[worded].any()]:
+            # What Whisper says over music, it says over silence too. This holds even for turbo, whose
+            # probability of no speech is always near zero.
+            forced = forced._replace(encoded=(yield from decoding.silence()))
+            gains = logprobs - (yield decoding.batched(decoding.passes.teacher_force, forced))[0]
+            real = np.ones(len(chunk), bool)
+            for a, b, own in owners:
+                real[a:b] = gains[own].sum() > PROOF + (b - a) / 200
+            if not real.all() and sure[real].sum() >= WORD:  # a real word may have been aligned there
+                return (yield from self.segments(chunk[real], code=result.language))
+            keep &= real
+        found = segments_of(decoding, chunk, result, frames, logprobs, keep & ~skipped)
+        for start, stop in repeats:
+            found += yield from self.segments(chunk[start:stop], code=result.language)
+        return found + ((yield from self.segments(chunk[skipped])) if skipped.any() else [])
+
+
+def repetitions(tokens: Sequence[bytes]) -> Array:
+    """For each token, which copy of a repeated word or phrase it is in, from 1; or 0 outside repetitions."""
+    copies, text = (
+        np.zeros(len(tokens), int),
+        "".join(chr(ord("A") + tokens.index(token)) for token in tokens),
+    )
+    for match in re.finditer(r"(.+?)\1+", text):
+        copies[match.start() : match.end()] = 1 + np.arange(len(match[0])) // len(match[1])
+    return copies
+
+
+def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[list[tuple[int, int]], Array]:
+    """The ranges that each hold one copy of repeated text, and a mask of the speech that was skipped."""
+    repeats, skipped, before = list[tuple[int, int]](), np.zeros(len(chunk), bool), 0
+    elapsed = np.cumsum([0, *speech.tolist()])
+    for start, stop in chunk.phrases:
+        own = np.flatnonzero((frames >= start) & (frames < stop))
+        if 2 * np.count_nonzero(copies[own]) > len(own):
+            goes_on = before == copies[own[0]] > 0 and repeats[-1][1] == start  # the same copy
+            repeats.append((repeats.pop()[0] if goes_on else start, stop))
+            before = copies[own[-1]]
+        elif np.diff(elapsed[[start, *frames[own], stop]]).max() > (SENTENCE if len(own) else WORD):
+            skipped[start:stop] = True
+    if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
+        middle = chunk.phrases[len(chunk.phrases) // 2][0]
+        return [(0, middle), (middle, len(chunk))], np.zeros_like(skipped)
+    return repeats, skipped

@@ -1,0 +1,73 @@
+"""Each chunk's language, and the phrases within a chunk that are in another one."""
+
+from collections import deque
+
+import numpy as np
+
+from ..engine import Work
+from ..reference.arrays import Array
+from ..transcript import Segment
+from ..transcription.chunks import SPEECH, Chunk
+from ..transcription.longform import Transcription
+from .decoding import Decoding
+
+CLEAR = 0.8  # a probability that settles a language,
+ENOUGH = 200  # given this many frames of speech
+UNMIXED = 0.97  # a chunk that is this sure of its language has no other in it
+PHRASE_STATES = 150  # encoder states that stand for a phrase
+
+
+def probabilities(decoding: Decoding, encoded: Array, rows: Array) -> Work[Array]:
+    return (yield decoding.batched(decoding.passes.detect_language, (encoded, rows)))
+
+
+def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[Array]:
+    """Every fourth state of a long chunk tells as much as all of them, for a quarter of the cost."""
+    return (
+        yield from probabilities(decoding, encoded, np.arange(0, 1500, 4 if len(chunk) > 1000 else 1)[None])
+    )[0]
+
+
+def is_clear(chunk: Chunk, p: Array) -> bool:
+    return bool(p.max() > CLEAR and (chunk.speech > SPEECH).sum() >= ENOUGH)
+
+
+def choose(chunk: Chunk, p: Array, heard: Array) -> int:
+    """A short or unclear chunk leans to the languages that the recording has had. `heard` counts those."""
+    if is_clear(chunk, p) or not heard.any():
+        return int(p.argmax())
+    return int((p * (heard / heard.sum() + 1e-8 * len(chunk) ** 2 / 100)).argmax())
+
+
+def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
+    """The frames whose phrases seem to be in one other language than the chunk's likeliest, as a mask.
+
+    The decoder listens to each phrase's encoder states alone. That is cheap but noisy, so it only nominates.
+    """
+    phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
+    long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
+    if p.max() > UNMIXED or len(long) < 2:
+        return mask
+    rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
+    odds = yield from probabilities(decoding, encoded, rows)
+    main, evidence = int(p.argmax()), np.diff(long)[:, 0] @ (odds > CLEAR)
+    evidence[main] = 0
+    if evidence.max() >= ENOUGH:
+        other = int(evidence.argmax())
+        telling = odds[:, [main, other]].max(axis=1) > 0.5
+        spans, foreign = chunk.frames[long[telling] - [0, 1]], odds[telling, other] > odds[telling, main]
+        for start, stop in phrases:  # one that tells nothing goes with the nearest that does
+            middle = chunk.frames[(start + stop) // 2]
+            mask[start:stop] = foreign[np.maximum(spans[:, 0] - middle, middle - spans[:, 1]).argmin()]
+    return mask & ~mask.all()
+
+
+class LanguagePoll(Transcription):
+    """Decodes nothing, and collects each chunk's probabilities, weighted by its length."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        self.decoding, self.votes = decoding, list[Array]()
+
+    def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
+        encoded = yield from self.decoding.encode(chunk)
+        self.votes.append(len(chunk) * (yield from detect(self.decoding, chunk, encoded)))
