@@ -89,24 +89,24 @@ class Chunk:
             else self[:0]
         )
 
-    def best_pause(self, first: int, last: int, haste: float = 0.0) -> int:
-        """The best place to cut in a range. `haste` is the decibels that it is worth to cut at its end."""
+    def best_pause(self, first: int, last: int, toll: Array | float = 0.0) -> int:
+        """The best place to cut from `first` to `last`. `toll` is added to each one's loudness, in decibels."""
         margin = min(first, 50)
         near = self[first - margin : last + 50]
         level = np.maximum(near.decibels, near.decibels.max() - 50)  # digital silence is no better a pause
         cost = (smooth(level, 15) + smooth(level, 40)) / 2 + 20 * smooth(near.speech, 20)
-        cost = cost[margin : margin + last - first + 1]
-        return first + int(np.argmin(cost - np.linspace(0, haste, len(cost))))
+        return first + int(np.argmin(cost[margin : margin + last - first + 1] + toll))
 
     def cut(self, longest: int, ended: bool) -> tuple[list["Chunk"], "Chunk"]:
         """Nearly full chunks that end at pauses, and the rest. Unless it has `ended`, more frames follow."""
         chunks, rest = [], self
-        while len(rest.trimmed()) > longest:
+        while (length := len(rest.trimmed())) > longest:
             rest = rest[max(int(np.argmax(rest.speech > SPEECH)) - PADDING, 0) :]
-            first, haste = longest - min(longest // 4, 1500), 15.0
-            if ended and len(rest) - longest < first:  # two chunks will do, wherever they meet
-                first, haste = max(len(rest) - longest, len(rest) // 3), 0.0
-            at = rest.best_pause(first, longest if haste else min(longest, len(rest) - first), haste)
+            first, last = longest // 2, min(longest, length - longest // 4) if ended else longest
+            # An early cut wastes part of a window, except for the room that the last one would leave anyway.
+            spare = ended * (-length % longest) / ((length - 1) // longest)
+            wasted = np.maximum(longest - spare - np.arange(first, last + 1), 0) / 100
+            at = rest.best_pause(first, last, 2 * wasted + (wasted / 3) ** 3)
             chunks.append(rest[:at].trimmed())
             rest = rest[at:]
         return chunks, rest

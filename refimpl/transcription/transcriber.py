@@ -75,10 +75,9 @@ class Transcriber(Model):
     @cached_property
     def detector(self) -> Batched | None:
         """The VAD, as a need that lacks its item. It is None if the weights cannot be had."""
-        detector = vad.load_detector(self.ops, self.cache_dir)
-        return detector and Batched(
-            partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 4
-        )
+        if (detector := vad.load_detector(self.ops, self.cache_dir)) is None:
+            return None
+        return Batched(partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 4)
 
     def transcribe(self, audio: AudioInput, **options: Unpack[TranscribeOptions]) -> Transcript:
         """The transcript of a path, a binary file object or an array, of any length."""

@@ -116,7 +116,11 @@ class Chunked(Transcription):
         logprobs, attention = yield decoding.batched(decoding.passes.teacher_force, forced)
         frames = token_frames(attention.sum(axis=0)[len(prompt) - 1 : -1])
 
-        keep, repeats, skipped = np.ones(len(chunk), bool), [], np.zeros(len(chunk), bool)
+        keep, repeats, skipped = (
+            np.ones(len(chunk), bool),
+            list[tuple[int, int]](),
+            np.zeros(len(chunk), bool),
+        )
         if mend:
             speech = sure if self.has_vad else ~chunk.quiet & (not result.stopped)
             limited = options.compression_ratio_threshold is not None
@@ -142,7 +146,7 @@ class Chunked(Transcription):
 
 
 def repetitions(tokens: Sequence[bytes]) -> Array:
-    """For each token, which copy of a repeated word or phrase it is in, from 1; or 0 outside repetitions."""
+    """Which copy of a repeated word or phrase each token is in, from 1; or 0 outside repetitions."""
     copies, text = (
         np.zeros(len(tokens), int),
         "".join(chr(ord("A") + tokens.index(token)) for token in tokens),

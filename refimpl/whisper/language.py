@@ -36,7 +36,7 @@ def choose(chunk: Chunk, p: Array, heard: Array) -> int:
     """A short or unclear chunk leans to the languages that the recording has had. `heard` counts those."""
     if is_clear(chunk, p) or not heard.any():
         return int(p.argmax())
-    return int((p * (heard / heard.sum() + 1e-8 * len(chunk) ** 2 / 100)).argmax())
+    return int((p * (heard / heard.sum() + 0.03 * (len(chunk) / 3000) ** 2)).argmax())
 
 
 def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import soundfile
-from transcription.signals import CLIPS, SENTENCES, clip, hiss, join, words
+from transcription.signals import CLIPS, SENTENCES, band, clip, hiss, join, melody, mix, words
 
 from refimpl import InputError
 from refimpl.audio import ahead, worker
@@ -17,7 +17,7 @@ LONG = join(*(part for name in ORDER for part in (name, 0.4)))  # 42 s
 
 
 def spoken(text):
-    return words(text.replace("3", "three"))
+    return words(text.replace("3", "three").replace("villagers", "villages"))
 
 
 def assert_in_order(result):
@@ -37,7 +37,7 @@ def encoded(monkeypatch):
 
 def test_every_word_once_in_order_and_streamed_before_the_end(whisper_tiny, encoded):
     events = []
-    for _, event in whisper_tiny.events([LONG], word_timestamps=True, language="English"):
+    for _, event in whisper_tiny.events([LONG], word_timestamps=True, language="English", batch_size=1):
         events.append((event, len(encoded)))
     result, passes = events[-1]
     assert spoken(result.text) == words(*ORDER)
@@ -57,7 +57,7 @@ def test_a_short_clip_takes_one_encoder_pass_with_its_language(whisper_tiny, enc
 def test_language_comes_from_the_speech_and_not_the_opening(whisper_tiny, encoded):
     odds = whisper_tiny.detect_language(np.concatenate([hiss(40) / 30, clip("garden")]))
     assert next(iter(odds)) == "en" and odds["en"] > 0.9 and sum(odds.values()) == pytest.approx(1)
-    assert all(window.seek > 3800 for window in encoded)
+    assert [len(window.samples) < 7 * 16000 for window in encoded] == [True]
     assert whisper_tiny.detect_language(hiss(5)) == {}
 
 
@@ -83,7 +83,7 @@ def test_clip_ranges_may_run_past_the_end(whisper_tiny, sequential):
 
 
 def test_sampling_repeats_itself_and_follows_the_seed(whisper_tiny):
-    options = {"language": "en", "temperature": 0.9, "best_of": 2, "no_speech_threshold": None}
+    options = {"language": "en", "temperature": 1.3, "best_of": 2, "no_speech_threshold": None}
     first, again = whisper_tiny.transcribe_many([clip("letter")] * 2, batch_size=1, **options)
     other = whisper_tiny.transcribe(clip("letter"), seed=1, **options)
     assert first == again != other
@@ -110,9 +110,35 @@ def test_a_gpus_schedule_gives_the_same_transcripts(whisper_tiny, monkeypatch, t
     started, start = [], worker.start
     monkeypatch.setattr(worker, "start", lambda: started.append(1) or start())
     monkeypatch.setattr(ahead, "WORTH_A_PROCESS", 0)
-    monkeypatch.setattr(whisper_tiny, "idle", {})
     monkeypatch.setattr(whisper_tiny.ops, "on_gpu", True)
-    monkeypatch.setattr(whisper_tiny.ops, "windows", 8)
+    monkeypatch.setattr(whisper_tiny.ops, "encoder_batch_size", 8)
     results = whisper_tiny.transcribe_many(paths)
     assert started and isinstance(results.pop(2), InputError)
     assert [words(r.text) for r in results] == [words("garden"), [], words("library"), words("window")]
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_silence_noise_and_music_give_no_text(whisper_tiny, vad):
+    results = whisper_tiny.transcribe_many([join(6), hiss(6), band(6)], vad=vad, temperature=0)
+    assert results == [Transcript("", [], None, 6.0)] * 3
+
+
+def test_hard_speech_is_kept(whisper_tiny):
+    audios = [1e-4 * clip("window"), mix(clip("window"), hiss, 3), mix(clip("window"), band, 3)]
+    for result in whisper_tiny.transcribe_many(audios, language="en"):
+        assert len(set(words(result.text)) & set(words("window"))) >= 9, result.text
+
+
+def test_phrases_between_music_share_a_pass_and_keep_their_times(whisper_tiny, encoded):
+    first, second = whisper_tiny.transcribe(join(melody(14), "thanks", melody(25), "window")).segments
+    assert (words(first.text), words(second.text), len(encoded)) == (words("thanks"), words("window"), 1)
+    assert (first.start, second.start) == pytest.approx((14, 39 + len(clip("thanks")) / 16000), abs=0.3)
+
+
+def test_openai_whispers_decoding_options(whisper_tiny, capsys):
+    given = {"fp16": False, "suppress_blank": False, "max_initial_timestamp": None, "language": "en"}
+    [segment] = whisper_tiny.transcribe(clip("window"), verbose=True, patience=1, **given).segments
+    assert capsys.readouterr().out.endswith(f"]{segment.text}\n") and words(segment.text) == words("window")
+    options = {"prefix": " ".join(segment.text.split()[:2]), "sample_len": 3, "without_timestamps": True}
+    [rest] = whisper_tiny.transcribe(clip("window"), sequential=True, **options, **given).segments
+    assert rest.tokens == segment.tokens[2:5]

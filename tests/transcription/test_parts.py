@@ -1,31 +1,51 @@
 """Pauses, alignment and word splitting, against plain definitions."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import median_filter
-from transcription.signals import SENTENCES, clip, hiss, join, mix
+from transcription.signals import SENTENCES, hiss, join, mix
 
 from refimpl.audio import Recording
-from refimpl.audio.pauses import cut_at_pauses
-from refimpl.whisper.alignment import dtw, median_of_seven
-from refimpl.whisper.words import split
+from refimpl.transcription.activity import scan
+from refimpl.transcription.chunks import SPEECH, Chunk
+from refimpl.transcription.longform import LONGEST_PAUSE, Track
+from refimpl.whisper.alignment import dtw, split_words
+from refimpl.whisper.sequential import median_of_seven
 
 
-@given(st.integers(0, 200_000), st.integers(160, 90_000))
-def test_cuts_cover_the_recording_within_the_limit(length, longest):
-    pieces = cut_at_pauses(Recording(np.resize(clip("river"), length)), longest)
-    assert [0, *(stop for _, stop in pieces)] == [*(start for start, _ in pieces), length]
-    assert all(0 < stop - start <= longest for start, stop in pieces)
+def chunks_of(whole, longest, block=1000):
+    track = Track(whole.recording, None)
+    for start in range(0, len(whole), block):
+        track.add(whole[start : start + block], longest, LONGEST_PAUSE, start + block >= len(whole))
+    return [item.chunk for item in track.pending]
 
 
-def test_cuts_fall_between_sentences():
-    speech = join(*(part for name in 3 * SENTENCES for part in (name, 0.4)))
-    pieces = cut_at_pauses(Recording(mix(speech, hiss, snr=15)), 12 * 16000)
-    assert all(np.abs(speech[start - 800 : start + 800]).max() < 0.02 for start, _ in pieces[1:])
+def heard(samples):
+    """Without a VAD, so that all of it counts as speech."""
+    with pytest.raises(StopIteration) as finished:
+        next(scan(None, Recording(samples), 0, len(samples) // 160))
+    return finished.value.value[0]
+
+
+@given(st.lists(st.integers(1, 7000), min_size=1, max_size=9), st.integers(100, 3000), st.integers(50, 12000))
+def test_chunks_hold_each_frame_of_speech_once_within_the_limit(lengths, longest, block):
+    speech = np.repeat(np.arange(len(lengths)) % 2, lengths).astype(float)
+    chunks = chunks_of(Chunk(None, None, np.arange(len(speech)), speech, 40 * speech), longest, block)
+    frames = np.concatenate([[-1], *(chunk.frames for chunk in chunks)])
+    assert (np.diff(frames) > 0).all() and set(np.flatnonzero(speech > SPEECH)) <= set(frames)
+    assert all(0 < len(chunk) <= longest for chunk in chunks)
+    assert len(frames) <= speech.sum() + 100 * len(lengths)
+
+
+def test_cuts_fall_between_words_and_nearly_fill_the_windows():
+    speech = np.resize(join(*(part for name in SENTENCES for part in (name, 0.4))), 240 * 16000)
+    chunks = chunks_of(heard(mix(speech, hiss, snr=15)), 3000)
+    assert len(chunks) <= 9
+    assert all(
+        np.abs(speech[160 * c.frames[0] - 400 : 160 * c.frames[0] + 400]).max() < 0.02 for c in chunks[1:]
+    )
 
 
 @given(st.integers(1, 9), st.integers(1, 30), st.integers(0, 99))
@@ -41,7 +61,7 @@ def test_warping_finds_the_cheapest_path(rows, columns, seed):
 
 def test_median():
     x = np.random.default_rng(0).standard_normal((3, 40))
-    np.testing.assert_array_equal(median_of_seven(np, x), median_filter(x, (1, 7), mode="mirror"))
+    np.testing.assert_array_equal(median_of_seven(x), median_filter(x, (1, 7), mode="mirror"))
 
 
 @pytest.mark.parametrize(
@@ -50,9 +70,8 @@ def test_median():
 def test_words_never_break_a_character(whisper_tiny, text, language):
     tokenizer = whisper_tiny.tokenizer
     ids = tokenizer.encode(text)
-    pieces = split(tokenizer, ids, language)
-    edges = np.cumsum([0, *(piece.tokens for piece in pieces)])
+    pieces = split_words(tokenizer, ids, language)
     assert [piece.text for piece in pieces] == [
-        tokenizer.to_bytes(ids[a:b]).decode() for a, b in pairwise(edges)
+        tokenizer.to_bytes(ids[piece.own]).decode() for piece in pieces
     ]
     assert "".join(piece.text for piece in pieces) == text and len(pieces) >= 5

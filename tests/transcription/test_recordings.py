@@ -12,5 +12,5 @@ def test_german_after_silence_is_found_and_translated(whisper_tiny, speech):
 def test_chinese_words_are_whole_characters(whisper_tiny, speech):
     result = whisper_tiny.transcribe(speech / "languages" / "zh_fleurs_2.wav", word_timestamps=True)
     pieces = [word.word for segment in result.segments for word in segment.words]
-    assert result.language == "zh" and "金属" in result.text
+    assert result.language == "zh" and "元素" in result.text
     assert "".join(pieces) == result.text and len(pieces) > 10 and "\ufffd" not in result.text

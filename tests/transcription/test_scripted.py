@@ -1,160 +1,175 @@
-"""A lane's logic, with the model's answers scripted, so that its rare failures happen every time."""
+"""A chunk's checks, with the model's answers scripted, so that its rare failures happen every time."""
 
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transcription.signals import SENTENCES, clip, join
 
 from refimpl.audio import Recording
 from refimpl.engine import Request
 from refimpl.engine.requests import Hypothesis
-from refimpl.transcription.attempts import Attempt
-from refimpl.transcription.features import Window
+from refimpl.transcription.chunks import Chunk
+from refimpl.whisper import language
 from refimpl.whisper.checks import whisper_options
-from refimpl.whisper.seek import follow
-from refimpl.whisper.take import Take, divide
-
-SPEECH = join(*(part for name in SENTENCES for part in (name, 0.3)))  # 28 s
+from refimpl.whisper.chunked import Chunked, repetitions
 
 
-def play(model, audio, script, **options):
-    """`script(window, request)` gives times and text, and may end with an average log-probability."""
-    chosen = {"language": "en", "no_speech_threshold": None} | options
-    take, asked = Take(model.plan(whisper_options(**chosen)), Recording(audio)), []
-    divide(take.plan, [take])
-    for lane in take.lanes:
-        work, answer = follow(take, lane), None
-        while need := next_need(work, answer):
-            answer = need  # a window stands for its own encoding
-            if not isinstance(need, Window):
-                assert isinstance(need, Request)
-                asked.append(need)
-                answer = job(model.tokenizer, need, script(need.audio, need))
-    return [segment for lane in take.lanes for segment in lane.ready], asked
+def chunk_of(*spans, p=1.0):
+    """Speech in the given seconds."""
+    speech = np.zeros(round(100 * spans[-1][1]) + 20)
+    for start, stop in spans:
+        speech[round(100 * start) : round(100 * stop)] = p
+    frames = np.arange(len(speech))
+    recording = Recording(np.zeros(160 * len(speech), "f"))
+    return Chunk(recording, None, frames, speech, np.where(speech, -20.0, -80.0))
 
 
-def next_need(work, answer):
-    try:
-        return work.send(answer)
-    except StopIteration:
-        return None
+def play(model, chunk, script, gain=0.0, repeat=1, **options):
+    """`script(start, end, request)` gives (word, second) pairs, and may end with a mean log-probability."""
+    decoding = model.decoding(whisper_options(**{"language": "en", "word_timestamps": True} | options))
+    mode, segments, asked, said = Chunked(decoding, True, False), deque(), [], []
+
+    def encode(part):
+        return (yield part)  # a chunk stands for its own encoding
+
+    def answer(need):
+        if isinstance(need, Chunk):
+            return need
+        if isinstance(need, Request):
+            asked.append(need)
+            parts = script(*need.audio.times(0, len(need.audio)), need)
+            average = parts.pop() if isinstance(parts[-1], float) else -0.2
+            said[:] = [(token, time) for word, time in parts for token in model.tokenizer.encode(word)]
+            tokens = [token for token, _ in said][: need.max_new_tokens]
+            best = Hypothesis(0, 0, tokens, average * (len(tokens) + 1), len(tokens) < need.max_new_tokens)
+            return SimpleNamespace(best=best, probed=[0.0])
+        forced = need.item
+        if forced.encoded is None:  # silence
+            return np.full(len(forced.text), -gain), None
+        times = [*[0] * (len(forced.prompt) - 1), *(time for _, time in said[: len(forced.text)]), 99, 99]
+        frames = forced.encoded.frames[: max(forced.frames // 2, 1) * 2 : 2]
+        centres = np.minimum(100 * np.array(times)[:, None] + 10, frames[-1])
+        return np.zeros(len(forced.text)), 1e-6 + np.exp(-np.abs(frames - centres) / 4)[None]
+
+    decoding.encode, decoding.silence = encode, lambda: iter(())
+    for _ in range(repeat):
+        work, reply = mode.transcribe(chunk, segments), None
+        with pytest.raises(StopIteration):
+            while True:
+                reply = answer(work.send(reply))
+    return list(segments), asked
 
 
-def job(tokenizer, request, parts):
-    average, tokens = -0.2, []
-    for part in parts:
-        if isinstance(part, str | list):
-            tokens += tokenizer.encode(part) if isinstance(part, str) else part
-        elif part < 0:
-            average = part
-        else:
-            tokens.append(tokenizer.controls.timestamp_begin + round(50 * part))
-    stopped, tokens = len(tokens) < request.max_new_tokens, tokens[: request.max_new_tokens]
-    return SimpleNamespace(best=Hypothesis(0, 0, tokens, average * (len(tokens) + 1), stopped), probed=0.0)
+def texts(segments):
+    return [segment.text for segment in segments]
 
 
-def test_a_loop_is_halved_retried_and_at_last_cut_to_one_turn(whisper_tiny):
-    segments, asked = play(whisper_tiny, SPEECH, lambda *_: [0, " Well," + " and so on" * 200])
-    assert {segment.text for segment in segments} == {" Well, and so on"}
-    assert max(request.audio.size for request in asked if request.temperature) <= 800
-    assert len({request.seed for request in asked if request.temperature}) == 5 * len(segments)
+THREE = chunk_of((0.2, 1.2), (2, 3), (4, 5))
 
 
-def test_when_every_retry_fails_the_best_stands(whisper_tiny):
-    def script(window, request):
-        return [0, f" Take {request.temperature}", 4, -1.1 - abs(request.temperature - 0.4)]
+def test_skipped_speech_is_decoded_again_and_put_in_its_place(whisper_tiny):
+    def script(start, end, request):
+        return [(" One.", 0.3), (" Three.", 4.1)] if end - start > 4 else [(" Two.", 2.1)]
 
-    assert [s.text for s in play(whisper_tiny, clip("garden"), script)[0]] == [" Take 0.4"]
-    assert [s.text for s in play(whisper_tiny, clip("garden"), script, sequential=True)[0]] == [" Take 1.0"]
-
-
-def test_speech_that_was_passed_over_is_decoded_again(whisper_tiny):
-    def script(window, request):
-        return (
-            [0, " One.", 4.3, 14, " Three.", 19] if window.size > 2000 else [0, " More.", window.size / 100]
-        )
-
-    segments, _ = play(whisper_tiny, SPEECH, script)
-    assert [segment.text for segment in segments] == [" One.", " More.", " Three.", " More."]
-    assert np.all(np.diff([time for s in segments for time in (s.start, s.end)]) >= 0)
+    segments, asked = play(whisper_tiny, THREE, script)
+    assert texts(segments) == [" One.", " Two.", " Three."] and len(asked) == 2
+    assert [(s.start, s.end) for s in segments] == [
+        pytest.approx(t, abs=0.1) for t in ((0.2, 1.2), (2, 3), (4, 5))
+    ]
 
 
-def test_an_unfinished_window_goes_on_from_a_pause(whisper_tiny):
-    def script(window, request):
-        return [0, " A.", 8.5, 8.5, " B", 14.9, 14.9] if window.seek == 0 else [0, " C.", window.size / 100]
+@pytest.mark.parametrize("count", [1, 2, 5, 300])
+def test_a_phrase_comes_out_as_often_as_it_was_said_however_the_model_counts(whisper_tiny, count):
+    def script(start, end, request):
+        times = [time for time in (0.3, 2.1, 4.1) if start < time < end]
+        return [(" Seven.", times[min(i, len(times) - 1)]) for i in range(count if len(times) > 1 else 1)]
 
-    segments, _ = play(whisper_tiny, SPEECH, script)
-    assert [segment.text for segment in segments] == [" A.", " C."]
-    assert 8.3 < segments[1].seek / 100 < 8.8
-
-
-@pytest.mark.parametrize("always", [False, True])
-def test_a_window_with_impossible_times_is_decoded_again_without_the_text_before_it(whisper_tiny, always):
-    rushed = " Nobody could say all these words in so short a time as one second."
-
-    def script(window, request):
-        prompted, end = len(request.prompt) > 3, window.size / 100
-        if window.seek and (prompted or always):
-            return [0, rushed, 1, 1, " Prompted." if prompted else " Fresh.", end]
-        return [0, " Calm.", end]
-
-    segments, asked = play(whisper_tiny, np.tile(SPEECH[: 20 * 16000], 2), script)
-    assert [len(request.prompt) > 3 for request in asked] == [False, True, False]
-    assert [s.text for s in segments[1:]] == ([rushed, " Prompted."] if always else [" Calm."])
+    assert texts(play(whisper_tiny, THREE, script)[0]) == [" Seven."] * 3
 
 
-def test_an_unsure_guess_at_silence_does_not_replace_hurried_text(whisper_tiny, monkeypatch):
-    rushed = " Nobody could say all these words in so short a time as one second."
-    monkeypatch.setattr(Attempt, "silent", Attempt.unsure)
-
-    def script(window, request):
-        if len(request.prompt) > 3:
-            return [0, rushed, 1, 1, " More.", window.size / 100]
-        return [0, " Thank you.", window.size / 100, -1.5 if window.seek else -0.2]
-
-    segments, _ = play(whisper_tiny, np.tile(SPEECH[: 20 * 16000], 2), script)
-    assert [segment.text for segment in segments[1:]] == [rushed, " More."]
+def test_a_loop_with_no_pause_to_cut_at_is_retried_and_at_last_cut_to_one_turn(whisper_tiny):
+    loop = [(" Well,", 0.2), *[(" and", 1), (" so", 2), (" on", 3)] * 200]
+    segments, asked = play(whisper_tiny, chunk_of((0.1, 4)), lambda *_: loop[:])
+    assert texts(segments) == [" Well, and so on"] and len({request.seed for request in asked}) == 6
 
 
-def test_times_past_the_end_are_brought_back_with_their_words(whisper_tiny):
-    [segment], _ = play(whisper_tiny, clip("garden"), lambda *_: [0, " One.", 9, 9, " Two.", 25])
-    assert (segment.text, segment.end) == (" One. Two.", len(clip("garden")) // 160 / 100)
+def test_when_every_temperature_fails_the_best_stands(whisper_tiny):
+    def script(start, end, request):
+        return [(f" Take {request.temperature}", 1), -1.1 - abs(request.temperature - 0.4)]
+
+    assert texts(play(whisper_tiny, chunk_of((0.1, 4)), script)[0]) == [" Take 0.4"]
 
 
-def test_a_time_inside_a_character_does_not_break_it(whisper_tiny):
-    ids = whisper_tiny.tokenizer.encode("钙")
-    assert len(ids) > 1
-    segments, _ = play(
-        whisper_tiny, clip("garden"), lambda *_: [0, "金", ids[:1], 2, 2, ids[1:], "属", ids[:1], 4]
-    )
-    assert [segment.text for segment in segments] == ["金钙属"]
+@pytest.mark.parametrize(
+    ("p", "gain", "options", "kept"),
+    [
+        (0.8, 0.5, {}, False),
+        (0.8, 5, {}, True),
+        (1, 0, {}, True),
+        (0.8, 0, {"no_speech_threshold": None}, True),
+    ],
+)
+def test_doubtful_text_must_gain_by_its_audio(whisper_tiny, p, gain, options, kept):
+    words = [(" Thank", 0.3), (" you.", 0.6)]
+    segments, asked = play(whisper_tiny, chunk_of((0.2, 1), p=p), lambda *_: words[:], gain, **options)
+    assert texts(segments) == [" Thank you."] * kept and len(asked) == 1
+
+
+def test_music_gets_no_fallback(whisper_tiny):
+    segments, asked = play(whisper_tiny, chunk_of((0, 9), (10, 20), p=0.8), lambda *_: [(" la", 3)] * 300)
+    assert not segments and len(asked) == 1
+
+
+def test_segments_are_sentences(whisper_tiny):
+    words = [" Mr.", " Li", " paid", " 3.5", " euros.", " Why", " not?"]
+    timed = [(word, 0.2 + 0.4 * i) for i, word in enumerate(words)]
+    chunk = chunk_of((0.1, 3))
+    assert texts(play(whisper_tiny, chunk, lambda *_: timed[:])[0]) == [
+        " Mr. Li paid 3.5 euros.",
+        " Why not?",
+    ]
+    assert texts(play(whisper_tiny, chunk, lambda *_: timed[:], without_timestamps=True)[0]) == [
+        "".join(words)
+    ]
 
 
 def test_prompt_and_hotwords_last_the_whole_file_within_the_context(whisper_tiny):
-    def script(window, request):
-        return [0, "".join(f" {window.seek + 7 * i * i}" for i in range(45)), window.size / 100]
-
+    words = [(f" {7 * i * i}", 0.2 + i / 10) for i in range(45)]
     options = {"initial_prompt": "Dr. Okonkwo spoke.", "hotwords": "CuPy, Voxtral", "task": "translate"}
-    _, asked = play(whisper_tiny, np.tile(SPEECH, 6), script, compression_ratio_threshold=None, **options)
-    ids = whisper_tiny.tokenizer.controls
-    assert len(asked) >= 6 and max(len(request.prompt) for request in asked) == 227
+    options |= {"condition_on_previous_text": True, "compression_ratio_threshold": None}
+    _, asked = play(whisper_tiny, chunk_of((0.1, 5)), lambda *_: words[:], repeat=5, **options)
+    assert len(asked) == 5 and max(len(request.prompt) for request in asked) == 228
     for request in asked:
         assert whisper_tiny.tokenizer.decode(request.prompt).startswith(" CuPy, Voxtral Dr. Okonkwo spoke.")
-        assert request.prompt[-1] == ids.translate and len(request.prompt) + request.max_new_tokens <= 449
+        assert request.prompt[-2] == whisper_tiny.tokenizer.controls.translate
+        assert len(request.prompt) + request.max_new_tokens <= 449
 
 
-@given(st.integers(0, 10_000), st.sampled_from([0.3, 3, 20, 45, 70]))
-def test_whatever_the_model_says_the_loop_ends_with_times_in_order(whisper_tiny, seed, seconds):
-    rng, audio = np.random.default_rng(seed), np.resize(SPEECH, int(seconds * 16000))
+@given(st.integers(0, 10_000))
+def test_whatever_the_model_says_the_words_have_lengths_and_are_in_order(whisper_tiny, seed):
+    rng = np.random.default_rng(seed)
+    edges = np.cumsum(rng.choice([0.03, 0.3, 1.5, 3], 2 * rng.integers(1, 4))).reshape(-1, 2)
+    chunk = chunk_of(*edges).without_long_pauses().trimmed()
 
-    def script(window, request):
-        times = [rng.integers(50), *np.sort(rng.choice(np.arange(50, 1501), rng.integers(5), replace=False))]
-        parts = [part for time in times for part in (time / 50, time / 50, f" Word {time}.")][1:]
-        return parts[: len(parts) - rng.integers(3) * (len(parts) > 2)]
+    def script(start, end, request):
+        times = np.sort(rng.uniform(start - 1, end + 1, rng.choice([1, 3, 20, 250])))
+        return [(rng.choice([" a", " b.", " c,", "!", " 钙"]), time) for time in times]
 
-    segments, _ = play(whisper_tiny, audio, script)
-    times = [0, *(time for segment in segments for time in (segment.start, segment.end)), seconds]
-    assert times == sorted(times) and segments and all(s.start < s.end for s in segments)
+    words = [word for segment in play(whisper_tiny, chunk, script, 9)[0] for word in segment.words]
+    times = [0, *(time for word in words for time in (word.start, word.end)), edges.max() + 0.21]
+    assert times == sorted(times) and all(word.start < word.end for word in words)
+
+
+def test_repetitions_are_numbered():
+    assert repetitions(b"so no no no we can we can go".split()).tolist() == [0, 1, 2, 3, 1, 1, 2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "p", "chosen"),
+    [(1, [0.01, 0.99], 0), (9, [0.2, 0.7], 0), (4, [0.05, 0.9], 1), (25, [0.001, 0.6], 1)],
+)
+def test_only_a_long_and_clear_chunk_changes_the_language(seconds, p, chosen):
+    assert language.choose(chunk_of((0, seconds)), np.array(p), np.array([3000.0, 0])) == chosen

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import soundfile
+from transcription.signals import join
 
 import refimpl
 from refimpl.cli import main
@@ -25,7 +26,7 @@ def test_it_is_the_raw_model_on_the_transcription_prompt(model, inputs, language
     audio = inputs.clips("loud_then_quiet")[0]
     prompt = [1, 3, 25, *[24] * 750, 4, *(model.tokenizer.encode(f"lang:{code}") if code else []), 34]
     with pytest.warns(UserWarning, match="from 0.0 to 41.0 s was cut at the limit of 8 tokens"):
-        result = model.transcribe(audio, language=language, max_new_tokens=8)
+        result = model.transcribe(audio, language=language, max_new_tokens=8, vad=False)
     (segment,) = result.segments
     assert segment.tokens == model.generate(prompt, audio, 8).tokens
     assert result.text == model.tokenizer.decode(segment.tokens).strip()
@@ -43,14 +44,14 @@ def assert_covers(result, seconds, longest):
 def test_a_recording_beyond_the_context_is_cut_at_pauses(edited, script):
     model = refimpl.load(edited({"max_position_embeddings": 1100}), "cpu")
     script(model, [*model.tokenizer.encode("so."), 2])
-    result = model.transcribe(bursts(150))
+    result = model.transcribe(bursts(150), vad=False)
     assert_covers(result, 150, 60)
     assert result.text == "so. so. so."
 
 
 @cut_short
 def test_each_piece_hears_its_own_samples_in_any_batch(model):
-    audio, options = bursts(50), {"piece_seconds": 20, "max_new_tokens": 6}
+    audio, options = bursts(50), {"piece_seconds": 20, "max_new_tokens": 6, "vad": False}
     first, missing, empty, last = model.transcribe_many(
         [audio, "absent.wav", audio[:0], audio[:9000]], **options
     )
@@ -73,7 +74,7 @@ def test_each_piece_hears_its_own_samples_in_any_batch(model):
 def test_a_piece_whose_text_does_not_fit_is_heard_again_in_parts(edited, script):
     model = refimpl.load(edited({"max_position_embeddings": 1100}), "cpu")
     script(model, lambda prompt: [197] if prompt > 750 else [198, 2])
-    result = model.transcribe(bursts(75))
+    result = model.transcribe(bursts(75), vad=False)
     assert_covers(result, 75, 30)
     assert result.text == "b b b"
 
@@ -94,12 +95,22 @@ def test_bad_options_are_refused_at_once(model, options, cause):
 
 
 @cut_short
+def test_only_speech_is_heard(model):
+    assert model.transcribe(bursts(20), max_new_tokens=2).segments == []
+    [segment] = model.transcribe(join(20, "window", 20), max_new_tokens=2).segments
+    assert 19.5 < segment.start < 20.1 and 23 < segment.end < 24.5
+
+
+@cut_short
 def test_the_command(model, folder, tmp_path, capsys):
     soundfile.write(path := tmp_path / "a.wav", bursts(25), 16000)
-    options = ["--language", "en", "--piece-seconds", "20", "--max-new-tokens", "6", "-f", "json"]
+    options = ["--language", "en", "--piece-seconds", "20", "--max-new-tokens", "6", "-f", "json", "--no-vad"]
     assert main(["transcribe", str(path), "-m", str(folder), "--backend", "cpu", *options]) == 0
     written = json.loads(capsys.readouterr().out)
-    assert written["text"] == model.transcribe(path, language="en", piece_seconds=20, max_new_tokens=6).text
+    assert (
+        written["text"]
+        == model.transcribe(path, language="en", piece_seconds=20, max_new_tokens=6, vad=False).text
+    )
     assert len(written["segments"]) == 2
 
 
