@@ -90,7 +90,7 @@ class Chunk:
         )
 
     def best_pause(self, first: int, last: int, toll: Array | float = 0.0) -> int:
-        """The best place to cut from `first` to `last`. `toll` is added to each one's loudness, in decibels."""
+        """The best place to cut from `first` to `last`. `toll` is added to each one's decibels."""
         margin = min(first, 50)
         near = self[first - margin : last + 50]
         level = np.maximum(near.decibels, near.decibels.max() - 50)  # digital silence is no better a pause
