@@ -12,12 +12,12 @@ from refimpl.audio import ahead, worker
 from refimpl.transcript import Progress, Segment, Transcript
 from refimpl.whisper.passes import Passes
 
-ORDER = [*SENTENCES, "letter", "window", "garden"]
+ORDER = [*SENTENCES[:5], "library", "letter", "window", "garden"]
 LONG = join(*(part for name in ORDER for part in (name, 0.4)))  # 42 s
 
 
 def spoken(text):
-    return words(text.replace("3", "three").replace("villagers", "villages"))
+    return words(text.replace("3", "three"))
 
 
 def assert_in_order(result):
