@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pooling = group.add_mutually_exclusive_group()
     pooling.add_argument("--pool", choices=("mean",), help="one row for the whole input")
     pooling.add_argument("--bins", type=float, metavar="SECONDS", help="a row for each bin")
-    pooling.add_argument("--intervals", metavar="FILE", help="a table, TextGrid, JSON or SRT; {stem} works")
+    pooling.add_argument("--intervals", metavar="FILE", help="table, TextGrid, JSON or SRT; may use {stem}")
     group.add_argument("--tier", metavar="NAME", help="of a TextGrid or transcript (default: words)")
     add_window_arguments(parser)
 

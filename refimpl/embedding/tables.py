@@ -43,10 +43,9 @@ class Column(NamedTuple):
 
 def read_table(text: str, path: object) -> tuple[list[Row], bool]:
     """The rows, and whether they look like our own TSV, whose whole numbers are milliseconds."""
-    delimiter = max(
-        DELIMITERS, key=lambda d: sum(is_header(c) or is_data(c) for _, c in split(text, d)[:200])
-    )
-    header, lines = below_titles(split(text, delimiter, path), path)
+    splits = {delimiter: split(text, delimiter, path) for delimiter in DELIMITERS}
+    delimiter = max(splits, key=lambda d: sum(is_header(c) or is_data(c) for _, c in splits[d][:200]))
+    header, lines = below_titles(splits[delimiter], path)
     columns = named(header) if header else unnamed(lines)
     units = {place: UNITS.get(bare(cell)) for place, cell in enumerate(lines[0][1])}
     if units.get(columns["start"].place) and lines[1:]:  # a second header row
@@ -57,12 +56,8 @@ def read_table(text: str, path: object) -> tuple[list[Row], bool]:
         if delimiter == " " and "label" in columns and columns["label"].place == width - 1:
             cells[width - 1 :] = [" ".join(cells[width - 1 :])]  # the label is the rest of the line
         if any(cells[width:]):
-            advice = (
-                f"under a header of {width}; is a quote missing?"
-                if header
-                else f"and no header; {ADD_HEADER}"
-            )
-            raise InputError(f"{where}: {len(cells)} cells {advice}")
+            advice = "is a quote missing?" if header else ADD_HEADER
+            raise InputError(f"{where}: {len(cells)} cells, where at most {width} are expected; {advice}")
         cells += [""] * (width - len(cells))
     pair = columns["start"], columns.get("end") or columns["duration"]
     decimal = decimal_mark((cells[column.place] for _, cells in lines for column in pair), delimiter)
@@ -80,7 +75,7 @@ def read_table(text: str, path: object) -> tuple[list[Row], bool]:
     return rows, is_ours and all((cells[0] + cells[1]).isdigit() for _, cells in lines)
 
 
-def split(text: str, delimiter: str, path: object = "") -> list[Line]:
+def split(text: str, delimiter: str, path: object) -> list[Line]:
     """The lines that are neither empty nor comments.
 
     Audacity and Praat do not quote, so a label may open a quotation that no row, or a later row, closes.
@@ -102,9 +97,8 @@ def is_data(cells: Sequence[str]) -> bool:
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    return (
-        "start" in (found := named(cells)) and bool(found.keys() & {"end", "duration"}) and not is_data(cells)
-    )
+    roles = named(cells)
+    return "start" in roles and ("end" in roles or "duration" in roles) and not is_data(cells)
 
 
 def below_titles(lines: list[Line], path: object) -> tuple[list[str], list[Line]]:
