@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
     with socket.create_server((args.host, int(number("port", args.port, 0, 65535))), family=family) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
         model = load_model(args, "events")
-        model.transcribe(np.zeros(16000), progress=False)
+        # No request waits for the resampler, the tokenizer, the VAD's download or, on a GPU, compilation.
+        for vad in (True, False) if model.ops.on_gpu else (True,):
+            model.transcribe(np.zeros(8000), sample_rate=8000, vad=vad, temperature=0, progress=False)
         full_name = ALIASES.get(args.model) or os.path.basename(os.path.abspath(args.model))
         app = App(model, [args.model, full_name], args)
         logging.basicConfig(format="refimpl: %(message)s")
