@@ -98,7 +98,7 @@ def test_concurrent_requests_get_their_own_text_and_warnings(whisper, post, clip
         "horses": clip("river"),
         "lake": clip("mountain"),
     }
-    prompts = ["", "", "Well. " * 300, ""]
+    prompts = ["", "", " ".join(map(str, range(300))) + ". Well, that was that.", ""]
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda file, prompt: post(file=file, prompt=prompt), files.values(), prompts))
     bodies = [json.loads(answer.text) for answer in answers]
