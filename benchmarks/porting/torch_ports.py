@@ -27,7 +27,8 @@ class Upstream:
             sys.path.insert(0, str(authors.parent))
             self.code = import_module(f"{authors.name}.modeling_auristream")
             self.model = self.code.AuriStreamModel(self.code.AuriStreamConfig.from_pretrained(folder))
-            self.model.load_state_dict(load_file(Path(folder) / "model.safetensors"))
+            stored = load_file(Path(folder) / "model.safetensors")
+            self.model.load_state_dict(dict(self.model.named_buffers()) | stored)
             if not cast and precision != "float32":  # otherwise its float32 angles and 16-bit values clash
                 self.model.forward = torch.autocast("cpu", self.dtype)(self.model.forward)
         else:

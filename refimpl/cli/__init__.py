@@ -25,6 +25,7 @@ COMMANDS = {
     "generate": "continue a sequence of tokens (AuriStream)",
     "trace": "write every intermediate tensor of a run",
     "compare": "find the first wrong layer in a port's dump, and why",
+    "vectors": "write test vectors for every op and model, for any language",
     "bench": "time a model, or random weights at a published size",
     "doctor": "report the backend and check its kernels",
 }

@@ -2,12 +2,14 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from .common import add_cache_argument
+from .common import add_cache_argument, note
+
+if TYPE_CHECKING:
+    from ..model import Tokens
 
 EXAMPLES = """  refimpl trace --model tiny talk.wav -o trace.safetensors
   refimpl trace --model tiny talk.wav --tokens 50258,50259 --only 'model.decoder.*' -o decoder.safetensors
@@ -35,13 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", action="append", metavar="GLOB", help="keep the names that match; may be given again"
     )
-    parser.add_argument(
-        "--precision", "--dtype", default="float32", help="float64, float32 (default), float16 or bfloat16"
-    )
+    parser.add_argument("--precision", "--dtype", default="float32", help="float64, or as for compare")
     add_reference_arguments(parser)
 
 
-def tokens_from(words: list[str]) -> Any:
+def tokens_from(words: list[str]) -> "Tokens":
     from ..auristream.tokens import read_tokens
 
     text = " ".join(words)
@@ -59,13 +59,6 @@ def run(args: argparse.Namespace) -> None:
     if output.resolve() in [Path(name).resolve() for name in (audio, *(args.tokens or ())[:1]) if name]:
         raise InputError(f"{output}: the trace would overwrite its own input")
     tokens = tokens_from(args.tokens) if args.tokens else None
-    tensors = trace(
-        args.model,
-        audio,
-        tokens,
-        output,
-        only=args.only or "*",
-        precision=args.precision,
-        cache_dir=args.model_dir,
-    )
-    print(f"{output}: {len(tensors)} tensors, {output.stat().st_size / 1e6:.1f} MB", file=sys.stderr)
+    options = {"only": args.only or "*", "precision": args.precision, "cache_dir": args.model_dir}
+    tensors = trace(args.model, audio, tokens, output, **options)
+    note(f"{output}: {len(tensors)} tensors, {output.stat().st_size / 1e6:.1f} MB")

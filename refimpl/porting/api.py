@@ -2,41 +2,45 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ..audio import read
+from ..audio import AudioInput, read
 from ..backend import Ops
+from ..checkpoints.files import read_json
 from ..checks import is_batch
 from ..errors import InputError
-from ..families import load
-from ..model import Model
+from ..families import family_module, load
+from ..model import Model, Tokens
 from ..output import atomic
-from ..reference import voxtral, whisper
 from ..reference.arrays import Array
-from .dump import Dump, readings
-from .record import record
+from .dump import Dump, Renames
+from .layouts import readings
+from .record import Recorder
 from .report import Report
-from .stages import agreed, check_memory, count_windows, encoder_of, stages_of
+from .stages import BasePlan, with_ancestors
+from .steps import QUANTISED
 from .verdict import judge
 
-Path: TypeAlias = str | os.PathLike[str]
+Name: TypeAlias = str | os.PathLike[str]
 
-PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-SPOKEN = 16  # tokens that Whisper adds when none are given
+PRECISIONS = ("float64", "float32", "float16", "bfloat16", *QUANTISED)
+ABBREVIATIONS = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def trace(
-    model: Model | Path,
-    audio: Any = None,
-    tokens: Any = None,
-    output: Path | None = None,
+    model: Model | Name,
+    audio: AudioInput | None = None,
+    tokens: Tokens | Sequence[Tokens] | None = None,
+    output: Name | None = None,
     *,
     only: str | Iterable[str] = "*",
-    precision: object = "float32",
+    precision: DTypeLike = "float32",
     sample_rate: int = 16000,
     cache_dir: str | None = None,
 ) -> dict[str, Array]:
@@ -49,53 +53,60 @@ def trace(
     with nullcontext() if output is None else atomic(output) as partial:
         if partial and not partial.is_file():
             raise InputError(f"{output}: a trace must be written to an ordinary file")
-        stages, inputs = prepared(reference(model, cache_dir), audio, tokens, sample_rate)
+        plan = plan_for(model, cache_dir)
+        inputs = given_inputs(plan, audio, tokens, sample_rate)
+        plan.check_memory(inputs, kept=False)
         with partial.open("r+b") if partial else tempfile.TemporaryFile() as file:
-            return record(stages, inputs, kind, patterns, file)
+            return Recorder(plan, kind, patterns, file).record(inputs)
 
 
 def compare(
-    port: Path | Mapping[str, Any],
-    model: Model | Path,
+    port: Name | Mapping[str, ArrayLike],
+    model: Model | Name,
     *,
-    precision: object = None,
+    precision: DTypeLike | None = None,
+    rename: Renames | Name | None = None,
     exhaustive: bool = False,
     cache_dir: str | None = None,
 ) -> Report:
     """Find the first tensor of a port that rounding cannot explain, and the known mistake that does.
 
     `port` is a safetensors or .npz file, or a mapping, with `audio`, `tokens` and any of a trace's
-    names. `precision` is what the port computes in, by default the type of its tensors. `exhaustive` tries
-    every mistake at every place, however long that takes.
+    names. `precision` is what the port computes in, by default the type of its tensors. `rename` is a
+    mapping or JSON file from the port's names to ours. `exhaustive` tries every mistake at every place.
     """
     stated, dump = None if precision is None else precision_named(precision), Dump(port)
-    model = reference(model, cache_dir)
+    table = rename if isinstance(rename, Mapping) else {} if rename is None else read_json(Path(rename))
+    if not all(
+        theirs and isinstance(theirs, str) and isinstance(table[theirs], str | None) for theirs in table
+    ):
+        raise InputError("rename: each entry must take a name to one of ours, or to null to leave it out")
+    dump.index(plan := plan_for(model, cache_dir), table)
     try:
-        inputs = agreed(model.weights, dumped_inputs(model, dump))
+        inputs = plan.checked(dumped_inputs(plan, dump))
     except InputError as error:
         raise InputError(f"{dump.origin}: {str(error).removeprefix(f'{dump.origin}: ')}") from error
-    check_memory(model.weights, inputs, kept=True)
+    plan.check_memory(inputs, kept=True)
     with Ops().active():  # reports a lack of memory in one line
-        return judge(model.weights, dump, inputs, stated, exhaustive)
+        return judge(dump, inputs, stated, exhaustive)
 
 
 def precision_named(precision: object) -> str:
-    name = getattr(precision, "__name__", str(precision)).removeprefix("torch.")
-    found = next((full for full, short in PRECISIONS.items() if name in (full, short)), None)
-    if found is None:
+    name = getattr(precision, "__name__", str(precision)).rpartition(".")[2]
+    if (name := ABBREVIATIONS.get(name, name)) not in PRECISIONS:
         raise InputError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
-    return found
+    return name
 
 
-def reference(model: Model | Path, cache_dir: str | None) -> Model:
-    """A model whose weights are on the host, as the checkpoint has them."""
+def plan_for(model: Model | Name, cache_dir: str | None = None) -> BasePlan:
+    """A model is read again unless its weights are numpy's, and as exact as the checkpoint has them."""
     if not isinstance(model, Model):
-        return load(model, "cpu", cache_dir=cache_dir)
-    if not model.ops.on_gpu and model.ops.storage in (None, "float32", "float64"):
-        return model
-    if model.folder is None:
-        raise InputError("a model with random weights can be traced only on a CPU, in float32 or float64")
-    return load(model.folder, "cpu")
+        model = load(model, "cpu", cache_dir=cache_dir)
+    elif model.ops.on_gpu or model.ops.xp is not np or model.ops.storage not in (None, "float32", "float64"):
+        if model.folder is None:
+            raise InputError("a model with random weights can be traced only on a CPU, in float32 or float64")
+        model = load(model.folder, "cpu", cache_dir=model.cache_dir)
+    return family_module(model.family, "trace").Plan(model)
 
 
 def token_rows(model: Model, tokens: Any) -> Array:  # -> [B,T]
@@ -105,36 +116,21 @@ def token_rows(model: Model, tokens: Any) -> Array:  # -> [B,T]
     return np.stack(rows)
 
 
-def prepared(model: Model, audio: Any, tokens: Any, rate: int) -> tuple[list[Any], dict[str, Array]]:
-    weights, inputs = model.weights, {}
-    if audio is not None:
-        if encoder_of(weights) is None:
-            raise InputError(f"this {model.family} model takes tokens, not audio; give them with --tokens")
-        inputs = agreed(weights, {"audio": samples(read(audio, rate)[None])})
-    elif isinstance(weights, whisper.Whisper):
-        raise InputError("a trace of Whisper needs audio")
-    inputs["tokens"] = token_rows(model, usual_tokens(model, inputs) if tokens is None else tokens)
-    stages = stages_of(weights, agreed(weights, inputs))
-    if (
-        audio is None
-        and isinstance(weights, voxtral.Voxtral)
-        and weights.decoder.audio_token in inputs["tokens"]
-    ):
-        raise InputError("the tokens hold audio placeholders, but no audio was given")
-    check_memory(weights, inputs, kept=False)
-    return stages, inputs
-
-
-def usual_tokens(model: Model, inputs: Mapping[str, Array]) -> Iterable[int]:
-    """Whisper's start token and its own first few; Voxtral's request for a transcript."""
-    weights = model.weights
-    if isinstance(weights, whisper.Whisper) and "decoder_start_token_id" in model.config:
-        start = [model.config["decoder_start_token_id"]]
-        return start + model.generate(start, inputs["audio"][0], SPOKEN).tokens
-    if isinstance(weights, voxtral.Voxtral) and inputs and weights.decoder.audio_token == 24:
-        rows = count_windows(weights, inputs) * weights.chunk_rows
-        return [1, 3, 25, *[24] * rows, 4, 34]
-    raise InputError(f"this trace of {model.family} needs tokens")
+def given_inputs(plan: BasePlan, audio: AudioInput | None, tokens: object, rate: int) -> dict[str, Array]:
+    family = plan.model.family
+    if audio is not None and plan.encoder is None:
+        raise InputError(f"this {family} model takes tokens, not audio; give them with --tokens")
+    inputs = {} if audio is None else plan.checked({"audio": samples(read(audio, rate)[None])})
+    if tokens is not None:
+        inputs["tokens"] = token_rows(plan.model, tokens)
+    stages = plan.stages(inputs)
+    if audio is None and "audio" in with_ancestors(stages, [stages[-1].name]):
+        raise InputError(f"this trace of {family} needs audio, and no audio was given")
+    if tokens is None:
+        if not (default := plan.default_tokens(inputs)):
+            raise InputError(f"this trace of {family} needs tokens")
+        inputs["tokens"] = token_rows(plan.model, default)
+    return plan.checked(inputs)
 
 
 def samples(audio: Array) -> Array:  # [N], [B,N] or [B,1,N] -> [B,N]
@@ -152,10 +148,10 @@ def samples(audio: Array) -> Array:  # [N], [B,N] or [B,1,N] -> [B,N]
     return rows
 
 
-def dumped_inputs(model: Model, dump: Dump) -> dict[str, Array]:
+def dumped_inputs(plan: BasePlan, dump: Dump) -> dict[str, Array]:
     """A dump with no audio may start from its own mel."""
     stored = {name: dump.read(found[0]) for name in ("audio", "mel", "tokens") if (found := dump.find(name))}
-    inputs, encoder = {}, encoder_of(model.weights)
+    inputs, encoder = {}, plan.encoder
     if encoder and "audio" in stored:
         inputs["audio"] = samples(stored["audio"])
     elif encoder and "mel" in stored:
@@ -163,12 +159,10 @@ def dumped_inputs(model: Model, dump: Dump) -> dict[str, Array]:
         shape = (max(stored["mel"].size // (window[0] * window[1]), 1), *window)
         options = readings("mel", stored["mel"].astype(np.float32), shape)
         if not options or not np.isfinite(options[0]).all():
-            raise InputError(
-                f"with no audio, mel must be finite and of shape [chunks, {window[1]}, {window[0]}]"
-            )
+            raise InputError(f"with no audio, mel must be finite, and [chunks, {window[1]}, {window[0]}]")
         inputs["mel"] = options[0]
     if (tokens := stored.get("tokens")) is not None:
         if tokens.dtype in (np.float32, np.float64) and np.isfinite(tokens).all() and (tokens % 1 == 0).all():
             tokens = tokens.astype(np.int64)  # many runtimes save every tensor as floats
-        inputs["tokens"] = token_rows(model, np.atleast_1d(tokens))
+        inputs["tokens"] = token_rows(plan.model, np.atleast_1d(tokens))
     return inputs

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..reference.arrays import Array
-from .dump import is_mel
+from .layouts import is_mel
 from .measure import MARGIN, Finding, Follower, Measurement, distance
 from .mistakes import FP16_MAX, Mistake
 from .report import Row
-from .stages import Stage, front_end
-from .steps import Step, attend, normalise, product
+from .stages import Stage
+from .steps import Step, attend, front_end, normalise, product
 
 # A search stops after this many runs of the suspect steps, or so many multiply-adds if that is more.
 PASSES, WORK = 16, 5e11
@@ -77,7 +77,7 @@ class Redraw(Replay):
         return stretched if self.short is None else np.where(super().narrow(x) == x, x, stretched)
 
 
-class Survey(Replay):
+class Baseline(Replay):
     """The run with no mistake. It notes where each could be made, and the first value too large for fp16."""
 
     def __init__(self, search: "Search", mistakes: Sequence[Mistake]) -> None:
@@ -127,13 +127,13 @@ class Search:
     def __init__(
         self, run: Measurement, finding: Finding, mistakes: Sequence[Mistake], start: int = 0
     ) -> None:
-        """Stages before `start` are above suspicion."""
+        """Stages before `start` are not run again."""
         self.run, self.port, self.row, self.target = run, run.port, finding.row, finding.reading.name
         self.precision = "float64" if finding.row.error < 1e-4 else "float32"  # well clear of the difference
         self.path = self.suspects(run.stages[start : finding.stage + 1])
         self.wanted = self.port.take(finding.reading)
-        self.survey = Survey(self, mistakes)
-        self.right = self.rerun(self.survey, 0, run.exact)
+        self.baseline = Baseline(self, mistakes)
+        self.right = self.rerun(self.baseline, 0, run.exact)
         self.error, self.spent, self.untried = self.distance(self.right), 0.0, 0
 
     def suspects(self, stages: Sequence[Stage]) -> list[Stage]:
@@ -150,7 +150,7 @@ class Search:
         values = dict(values)
         try:
             for index in range(start, len(self.path)):
-                if isinstance(ops, Survey):
+                if isinstance(ops, Baseline):
                     ops.stage = index
                 values[self.path[index].name] = self.path[index](ops, values)
         except Reached as reached:
@@ -158,8 +158,8 @@ class Search:
         raise AssertionError(f"{self.target} was not reached")
 
     def attempt(self, guess: Guess) -> Array:
-        ops = Replay(self.precision, self, guess, self.survey.seen)
-        result = self.rerun(ops, self.survey.places[guess.sites[0]][0], self.run.exact)
+        ops = Replay(self.precision, self, guess, self.baseline.seen)
+        result = self.rerun(ops, self.baseline.places[guess.sites[0]][0], self.run.exact)
         self.spent += ops.work
         return result
 
@@ -171,19 +171,19 @@ class Search:
     def guesses(self) -> list[Guess]:
         """Each mistake at one site, or repeated as a port would repeat it; the cheap and the likely first."""
         ranked = []
-        for index, found in self.survey.sites.items():
-            mistake, scopes = self.survey.mistakes[index], defaultdict(list)
+        for index, found in self.baseline.sites.items():
+            mistake, scopes = self.baseline.mistakes[index], defaultdict(list)
             for site in found:
                 in_block = bool(re.search(r"\.\d+\.", site))
                 kind, stack = re.sub(r"\.\d+\.", ".N.", site), re.split(r"\.\d+\.", site)[0]
-                for scope in (site, self.survey.places[site][0], kind, (stack,), ("blocks", in_block), ()):
+                for scope in (site, self.baseline.places[site][0], kind, (stack,), ("blocks", in_block), ()):
                     scopes[scope].append(site)
             for sites in dict.fromkeys(map(tuple, scopes.values())):
-                (first, before), (last, _) = (self.survey.places[site] for site in (sites[0], sites[-1]))
+                (first, before), (last, _) = (self.baseline.places[site] for site in (sites[0], sites[-1]))
                 spread = 1 if first == last else 2 + 20 * (len(sites) / len(found)) ** 2
                 odds = mistake.odds * spread * (20 if mistake.step is front_end else 1)
-                odds /= 100 if first < self.survey.checked else 1  # it would have shown by now
-                ranked.append(((self.survey.work - before) / odds, len(sites), Guess(mistake, sites)))
+                odds /= 100 if first < self.baseline.checked else 1  # an earlier tensor would have shown it
+                ranked.append(((self.baseline.work - before) / odds, len(sites), Guess(mistake, sites)))
         return [guess for *_, guess in sorted(ranked, key=lambda item: item[:2])]
 
     def fit(self, guess: Guess) -> tuple[Guess, Array]:
@@ -206,7 +206,7 @@ class Search:
     def best(self, exhaustive: bool) -> Iterator[tuple[float, Guess, Array]]:
         """What each guess leaves unexplained, until one is beyond doubt or the work allowed is spent."""
         for guess in self.guesses():
-            if not exhaustive and self.spent > max(PASSES * self.survey.work, WORK):
+            if not exhaustive and self.spent > max(PASSES * self.baseline.work, WORK):
                 self.untried += 1
             else:
                 guess, result = self.fit(guess)
@@ -222,7 +222,7 @@ class Search:
         if guess is not None and result is not None and left < self.error / 2:
             text = f"at {self.where(guess, left)}: {guess.mistake.detail}."
             text += f" That reproduces the tensor to within {left:.1e}."
-            enough = max(self.row.tolerance, self.error / 100)
+            enough = max(self.row.tolerance, self.error * guess.mistake.leaves)
             if left <= enough or left <= self.tolerance_with(guess, result):
                 return Cause(guess.mistake.cause, f"{guess.mistake.cause} {text}", guess.mistake)
             if left < self.error / 10:  # a weaker likeness is often chance
@@ -252,6 +252,6 @@ class Search:
         return last
 
     def tolerance_with(self, guess: Guess, result: Array) -> float:
-        """A mistake changes the noise too: without its scale, attention is far touchier."""
+        """A mistake changes the noise too: without its scale, attention magnifies rounding far more."""
         rough = self.rerun(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
         return MARGIN[self.port.precision] * min(distance(rough, result), 1)

@@ -1,5 +1,6 @@
 """What `compare` found, as an object, a table, JSON and a plot."""
 
+import json
 import math
 import os
 import textwrap
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..output import atomic
+from ..output import atomic, printable
 
 
 class Row(NamedTuple):
@@ -35,45 +36,53 @@ class Report:
     rows: list[Row]
     unknown: list[str]  # names in the dump that were not compared
     notes: list[str]
+    coverage: dict[str, str]  # each part of the model: checked, partly checked, not checked or not run
+    proposed: dict[str, str]  # a rename table for the unknown names, from their shapes and values
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [part for part, state in self.coverage.items() if state not in ("checked", "not run")]
 
     @property
     def ok(self) -> bool:
-        return self.first is None
+        """An unknown tensor may belong to an unchecked part, so a dump that has both does not pass."""
+        return self.first is None and not (self.unknown and self.unchecked)
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: such numbers become None."""
 
-        def plain(row: Row) -> dict[str, Any]:
-            finite = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in row._asdict().items()
-            }
-            return {**finite, "ok": row.ok}
-
-        return {"ok": self.ok, **vars(self), "rows": [plain(row) for row in self.rows]}
+        rows = [row._asdict() | {"ok": row.ok} for row in self.rows]
+        text = json.dumps({"ok": self.ok, **vars(self), "rows": rows})
+        return json.loads(text, parse_constant=lambda _: None)
 
     def summary(self) -> str:
-        if self.ok:
-            return (
-                f"No divergence in {len(self.rows)} tensor{'s' * (len(self.rows) > 1)}, at {self.precision}."
-            )
-        return f"First divergence: {self.first}\nCause: {self.detail}"
+        if self.first is not None:
+            return f"First divergence: {printable(self.first)}\nCause: {self.detail}"
+        if not self.ok:
+            return f"No verdict: there are unknown names, and unchecked parts ({', '.join(self.unchecked)})."
+        return f"No divergence in {len(self.rows)} tensor{'s' * (len(self.rows) > 1)}, at {self.precision}."
 
     def __repr__(self) -> str:
         return f"<Report ok={self.ok} first={self.first!r} cause={self.cause!r}>"
 
     def __str__(self) -> str:
-        width = max(6, *(len(row.name) for row in self.rows))
+        width = max(len(name) for name in ["tensor", *(row.name for row in self.rows)])
         columns = ("error", "noise", "tolerance", "peak")
         lines = ["tensor".ljust(width) + "".join(f"{column:>11}" for column in columns)]
         for row in self.rows:
             numbers = "".join(f"{getattr(row, column):11.1e}" for column in columns)
             lines.append(row.name.ljust(width) + numbers + "  DIVERGES" * (not row.ok))
-        unknown = [f"Unknown names, not compared: {', '.join(self.unknown)}"] if self.unknown else []
-        return "\n".join([*lines, "", *unknown, *self.notes, self.summary()])
+        lines += ["", "Coverage: " + ", ".join(f"{part} {state}" for part, state in self.coverage.items())]
+        if self.unknown:
+            lines.append(f"Unknown names, not compared: {', '.join(self.unknown)}")
+        if self.proposed:
+            lines.append(f"A likely table, to check and save for --rename: {json.dumps(self.proposed)}")
+        return "\n".join([*map(printable, lines + self.notes), self.summary()])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw error against depth, over the noise floor. The format follows the file's suffix."""
+        if not self.rows:
+            raise InputError(f"{path}: there is nothing to plot, because no tensor was compared")
         figure, kind = canvas(path)
         axes, depth = figure.subplots(), range(len(self.rows))
         noise, tolerance = [row.noise for row in self.rows], [row.tolerance for row in self.rows]

@@ -1,20 +1,25 @@
 """`Tracer`: the reference ops, unfused and unpacked into steps that carry upstream's module paths."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..backend import Ops, as_dtype
+from ..reference import mel
 from ..reference.arrays import Array
-from ..reference.ops import softmax
-from ..reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
+from ..reference.ops import quantize, softmax
+from ..reference.weights import KV, Activation, Linear, Norm, RMSNorm
 
 Step = Callable[..., Any]  # (tracer, *inputs) -> output
 
 PIECE = 1 << 21  # elements of a widened matrix, or of attention scores, that exist at once
-ACTIVATION_AFTER = {"fc1": "activation_fn", "linear_1": "act", "c_fc": "gelu"}  # upstream's module names
-ATTENTION = ("self_attn", "encoder_attn", "attn")
+QUANTISED = ("int8",)
+
+
+def float_type(precision: str) -> str:
+    """Between its matrices, a quantised port may compute in any type down to bfloat16."""
+    return "bfloat16" if precision in QUANTISED else precision
 
 
 def parent(name: str) -> str:
@@ -29,12 +34,14 @@ class Tracer(Ops):
     """Every named value passes through `see`, and every computation through `call`.
 
     At a 16-bit `precision` it rounds wherever a correct port may: weights, results, and attention's scores
-    and probabilities. Sums stay in float32, and so does the mel. Nothing overflows.
+    and probabilities. Sums stay in float32, and so does the mel. Nothing overflows. At a quantised
+    `precision` it also quantises each row of a matrix and of its input, as the reference does its weights.
     """
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, activation_names: Mapping[str, str] | None = None) -> None:
         super().__init__(precision)
-        self.short = as_dtype(precision) if precision in ("float16", "bfloat16") else None
+        self.activation_names = activation_names or {}
+        self.short = as_dtype(kind) if (kind := float_type(precision)) in ("float16", "bfloat16") else None
         self.exact = Ops(self.wide.name)  # the same ops, with no rounding
         self.scope = ""  # the parent of the last matrix, which names the weightless steps after it
 
@@ -59,6 +66,13 @@ class Tracer(Ops):
         np.copyto(rounded, x, where=np.isinf(rounded))
         return rounded
 
+    def operand(self, x: Array) -> Array:
+        """A matrix, or its input, as the multiplication sees it."""
+        if self.storage not in QUANTISED:
+            return x
+        values, scale = quantize(np, x.reshape(-1, x.shape[-1]))
+        return (self.widen(values) * scale[:, None]).reshape(x.shape)
+
     def embed(self, ids: Array, table: Linear, residual: Array | None = None) -> Array:
         x = self.step(table.name, lookup, ids, table)
         return x if residual is None else self.call(f"{table.name}.sum", add, residual, x)
@@ -72,21 +86,19 @@ class Tracer(Ops):
             return self.call(f"{scope}.gated", swiglu, *self.call(scope, gate_and_up, x, *parts))
         y = np.concatenate([self.step(part.name, product, x, part) for part in parts], axis=-1)
         if act is not None:
-            module = ACTIVATION_AFTER.get(leaf(w.name))
+            module = self.activation_names.get(leaf(w.name))
             y = self.step(f"{scope}.{module}" if module else f"{w.name}.{act}", activate, y, act)
         if residual is None:
             return y
-        if leaf(scope) in ATTENTION:
+        if scope.endswith("attn"):
             return self.step(f"{scope}.residual", add, residual, self.see(scope, y))
-        return self.call(
-            f"{scope}.residual", add, residual, self.see(scope, y) if leaf(scope) == "mlp" else y
-        )
+        y = self.see(scope, y) if leaf(scope) == "mlp" else y
+        return self.call(f"{scope}.residual", add, residual, y)
 
-    def layer_norm(self, x: Array, w: LayerNorm) -> Array:
+    def layer_norm(self, x: Array, w: Norm) -> Array:
         return self.step(w.name, normalise, x, w)
 
-    def rms_norm(self, x: Array, w: RMSNorm) -> Array:
-        return self.step(w.name, normalise, x, w)
+    rms_norm = layer_norm
 
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None
@@ -115,8 +127,16 @@ def unstack(w: Linear) -> list[Linear]:
 # The steps.
 
 
+def padded(samples: Array, frames: int) -> Array:  # [B,N] -> [B, a whole number of windows]
+    return np.pad(samples, ((0, 0), (0, -samples.shape[1] % (frames * mel.HOP))))
+
+
+def front_end(ops: Tracer, samples: Array, bins: int, frames: int) -> Array:
+    return mel.log_mel(ops, padded(samples, frames), bins)
+
+
 def lookup(ops: Tracer, ids: Array, table: Linear) -> Array:
-    return ops.narrow(ops.exact.embed(ids, table))
+    return ops.narrow(ops.operand(ops.exact.embed(ids, table)))
 
 
 def add(ops: Tracer, stream: Array, x: Array) -> Array:
@@ -125,10 +145,11 @@ def add(ops: Tracer, stream: Array, x: Array) -> Array:
 
 def product(ops: Tracer, x: Array, w: Linear) -> Array:
     y, count = np.empty((*x.shape[:-1], len(w.weight)), ops.wide), max(PIECE // x.shape[-1], 1)
+    x = ops.operand(x)
     for start in range(0, len(w.weight), count):
         rows = slice(start, start + count)
-        piece = Linear(ops.narrow(w.weight[rows]), None if w.bias is None else ops.narrow(w.bias[rows]))
-        y[..., rows] = ops.exact.linear(x, piece)
+        bias = None if w.bias is None else ops.narrow(w.bias[rows])
+        y[..., rows] = ops.exact.linear(x, Linear(ops.operand(ops.narrow(w.weight[rows])), bias))
     return ops.narrow(y)
 
 

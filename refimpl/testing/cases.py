@@ -25,6 +25,8 @@ WIDE_OPS = ("spectrum", "sample", "next_token")
 class Case(dict[str, Any]):
     """A function's arguments, by name and in order."""
 
+    choices: dict[str, object]  # what `draw` picked
+
     def but(self, **changes: object) -> "Case":
         return Case(self | changes)
 
@@ -47,18 +49,20 @@ def dtype_of(op: str, dtype: str) -> str:
 def draw(op: str, dtype: str = "float32", seed: int = 0, **pinned: object) -> Case:
     """`pinned` fixes any choice that is made below with `pick`, or else replaces an argument."""
     make = Maker(dtype_of(op, dtype), seed, pinned)
-    return BUILDERS[op](make).but(**{name: x for name, x in pinned.items() if name not in make.picked})
+    case = BUILDERS[op](make).but(**{name: x for name, x in pinned.items() if name not in make.choices})
+    case.choices = make.choices
+    return case
 
 
 class Maker:
     def __init__(self, dtype: str, seed: int, pinned: dict[str, Any]) -> None:
         self.dtype, self.rng, self.pinned = dtype, np.random.default_rng(seed), pinned
         self.wide = "float64" if dtype == "float64" else "float32"
-        self.picked: set[str] = set()
+        self.choices: dict[str, object] = {}
 
     def pick(self, name: str, *values: T) -> T:
-        self.picked.add(name)
-        return self.pinned.get(name, values[self.rng.integers(len(values))])
+        self.choices[name] = value = self.pinned.get(name, values[self.rng.integers(len(values))])
+        return value
 
     def maybe(self, name: str, value: T) -> T | None:
         return value if self.pick(name, True, False) else None
@@ -168,7 +172,9 @@ def bilstm(make: Maker) -> Case:
 def sample(make: Maker) -> Case:
     """1,024 rows with the same logits, for as many independent draws."""
     return Case(
-        logits=np.tile(make.normal(make.pick("vocabulary", 8, 5, 40), std=1.5), (1024, 1)),
+        logits=np.tile(
+            make.normal(make.pick("vocabulary", 8, 5, 40), std=1.5), (make.pick("draws", 1024), 1)
+        ),
         temperature=make.pick("temperature", 1.0, 0.5, 2.0),
         top_k=make.pick("top_k", None, 3),
         top_p=make.pick("top_p", None, 0.5, 0.8),

@@ -65,7 +65,7 @@ def test_every_layer(case, backend):
 
 def test_every_module_of_the_reference(golden):
     expected, seen = load_file(golden / "whisper" / "random.safetensors"), {}
-    ops = Tracer("float32")
+    ops = Tracer("float32", {"fc1": "activation_fn"})
     ops.see = lambda name, x: seen.setdefault(name, x)
     list(run(ops, refimpl.load(golden / "whisper" / "checkpoint", "numpy").weights, expected))
     names = [name for name in expected if name.startswith("model.")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refimpl
-from refimpl.porting import diagnose, measure
+from refimpl.porting import diagnose, measure, steps
 from refimpl.reference import mel
 from refimpl.reference.ops import ArrayOps
 from refimpl.reference.weights import LayerNorm
@@ -150,6 +150,35 @@ def test_a_mistake_is_placed_and_named(faulty, cause, case, plant, first):
         model,
     )
     assert (report.first, report.cause) == (after, cause)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_keys_padded_to_1536_with_no_mask(faulty, precision):
+    """As in whisper.cpp's flash attention: 36 more keys score 0, take their share, and add no value."""
+
+    def plant(patch, model):
+        def softmax(_, scores):
+            e = np.exp(scores.astype("f8"))
+            return (e / (e.sum(-1, keepdims=True) + 36 * (scores.shape[-1] == 1500))).astype("f4")
+
+        patch.setattr(steps, "softmax", softmax)
+
+    only = ["*encoder.layers.0.input", "*encoder.layers.0.self_attn"]
+    report = refimpl.compare(*faulty("whisper", plant, precision=precision, only=only))
+    assert (report.ok, report.cause) == (False, "unmasked key padding")
+
+
+@pytest.mark.parametrize("only", ["*encoder.layers.0.self_attn_layer_norm", "*encoder.layers.0"])
+def test_sinusoids_computed_in_float32_and_stored_in_float16(faulty, models, monkeypatch, only):
+    angles = np.arange(1500, dtype="f4")[:, None] * np.exp(
+        np.float32(-np.log(1e4) / 63) * np.arange(64, dtype="f4")
+    )
+    table, name = np.concatenate([np.sin(angles), np.cos(angles)], axis=1), "model.encoder.embed_positions"
+    weights(name, lambda w: w._replace(weight=table.astype("f2").astype("f4")))(
+        monkeypatch, models["whisper"]
+    )
+    report = refimpl.compare(*faulty("whisper", weights(name, lambda w: w._replace(weight=table)), only=only))
+    assert (report.ok, report.cause) == (False, "computed sinusoids")
 
 
 def test_one_mistake_fails_one_row(faulty):

@@ -2,6 +2,8 @@ import json
 import re
 import shlex
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def test_a_divergence_exits_1_with_strict_json_and_a_plot(command, traces, tmp_p
     [
         ("compare absent.npz", "absent.npz: No such file"),
         ("compare empty.npz", "nothing to compare"),
-        ("compare port.npz --precision int8", "unknown precision"),
+        ("compare port.npz --precision int4", "unknown precision"),
         ("compare port.npz --plot errors.doc", "cannot be saved"),
         ("compare port.npz --plot port.npz/errors.png", "Not a directory"),
     ],
@@ -56,6 +58,39 @@ def test_an_error_exits_2_with_one_line(command, traces, line, message):
     np.savez("empty.npz", tokens=[1])
     status, _, err = command(line)
     assert status == 2 and message in err and err.count("\n") == 1
+
+
+def hostile_files(trace):
+    with (
+        zipfile.ZipFile("bomb.npz", "w", zipfile.ZIP_DEFLATED) as archive,
+        archive.open("h.0.npy", "w") as file,
+    ):
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (2**26,)}
+        )
+        file.writelines([bytes(2**20)] * 256)
+    np.savez_compressed("port.npz", **trace)
+    whole = bytearray(Path("port.npz").read_bytes())
+    whole[300:900] = bytes(600)
+    Path("damaged.npz").write_bytes(whole)
+    with zipfile.ZipFile("header.npz", "w") as archive:
+        archive.writestr("tokens.npy", b"\x93NUMPY\x01\x00\x10\x27" + b"[" * 10_000)
+    Path("nested.json").write_bytes(nested := b'{"a":' * 100_000)
+    Path("nested.safetensors").write_bytes(len(nested).to_bytes(8, "little") + nested)
+
+
+def test_hostile_and_damaged_files_get_one_line_and_never_exit_1(command, traces):
+    hostile_files(traces["auristream"])
+    for line, message in {
+        "bomb.npz": "would unpack to 268 MB",
+        "damaged.npz": "damaged",
+        "header.npz": "damaged",
+        "nested.json": "not a safetensors",
+        "nested.safetensors": "not a safetensors",
+        "port.npz --rename nested.json": "not valid JSON",
+    }.items():
+        status, _, err = command(f"compare {line}")
+        assert status == 2 and message in err and err.count("\n") == 1 and len(err) < 400, err
 
 
 def test_a_plot_without_matplotlib_names_the_extra(command, monkeypatch):

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import refimpl
 from refimpl import InputError
+from refimpl.porting.steps import QUANTISED
 from refimpl.reference.mel import mel_filters
 
 
@@ -125,6 +126,22 @@ def test_precision_comes_from_the_dump_or_the_caller(run, models, tmp_path, prec
     assert report.cause == "16-bit rounding" and f"--precision {precision}" in report.detail
 
 
+@pytest.mark.parametrize("dtype", QUANTISED)
+@pytest.mark.parametrize("case", ["whisper", "text", "auristream"])
+def test_a_quantised_port_passes_at_its_precision_and_a_wrong_one_does_not(models, inputs, case, dtype):
+    family, audio, tokens = inputs[case]
+    port = refimpl.load(models[family].folder, "cpu", dtype)
+    given = {"tokens": np.array(tokens)} | ({} if audio is None else {"audio": audio})
+    logits = port.logits(tokens, audio)
+    report = refimpl.compare(given | {"logits": logits}, models[family], precision=dtype)
+    assert report.ok and report.precision == dtype and report.rows[0].error > report.rows[0].noise / 4
+    if family == "auristream":
+        assert "--precision int8" in refimpl.compare(given | {"logits": logits}, models[family]).notes[0]
+        port.weights.blocks[1].attention.inv_freq[:] *= -1
+        report = refimpl.compare(given | {"logits": port.logits(tokens)}, models[family], precision=dtype)
+        assert report.first == "logits"
+
+
 def test_a_float32_run_saved_in_16_bits_audio_and_all(traces, models):
     names = ["mel.log", "mel", "model.encoder.layers.0", "proj_out"]
     dump = {name: x.astype(ml_dtypes.bfloat16) for name, x in pick(traces["whisper"], *names).items()}
@@ -160,7 +177,10 @@ def test_wrong_shapes_and_padding_diverge(traces, models, name, change, cause):
 
 def test_unknown_names_are_reported(traces, models):
     extra = {"h.7": np.zeros(3, "f2"), "note": np.array("text"), "h.0.attn.mask": np.ones(3, bool)}
-    report = refimpl.compare(pick(traces["auristream"], "h.0") | extra, models["auristream"])
+    report = refimpl.compare(
+        pick(traces["auristream"], "lm_head", "future_heads.0", "future_heads.1") | extra,
+        models["auristream"],
+    )
     assert report.precision == "float32"
     assert report.ok and report.unknown == sorted(extra) and "h.7" in str(report)
 
@@ -196,7 +216,7 @@ def test_files_that_cannot_be_used(traces, models, tmp_path):
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "later.safetensors").read_bytes()[:-9])
     np.savez(tmp_path / "pickled.npz", **dump | {"h.0": np.array([{}])})
     (tmp_path / "cut.npz").write_bytes((tmp_path / "pickled.npz").read_bytes()[:-30])
-    messages = {"later.safetensors": "version 2", "cut.safetensors": "truncated", "cut.npz": "truncated"}
+    messages = {"later.safetensors": "version 2", "cut.safetensors": "truncated", "cut.npz": "damaged"}
     for name, message in (messages | {"pickled.npz": "cannot be read"}).items():
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             refimpl.compare(tmp_path / name, models["auristream"])

@@ -102,7 +102,7 @@ def test_a_run_too_large_for_memory_is_refused(run, monkeypatch):
         ("auristream", {}, "needs tokens"),
         ("auristream", {"audio": np.zeros(9), "tokens": [1]}, "not audio"),
         ("auristream", {"tokens": [1], "only": "nothing*"}, "no tensor matches"),
-        ("auristream", {"tokens": [1], "precision": "int8"}, "unknown precision"),
+        ("auristream", {"tokens": [1], "precision": "int4"}, "unknown precision"),
         ("auristream", {"tokens": [[1], [1, 2]]}, "one length"),
         ("voxtral", {"tokens": [1, 24]}, "no audio"),
         ("voxtral", {"audio": np.zeros(9), "tokens": [1, 2]}, "needs 375 placeholders"),

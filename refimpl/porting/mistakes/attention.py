@@ -85,7 +85,17 @@ def tiled(ops: Tracer, q: Array, kv: KV, pos: Array | None) -> Array:
     return attend(ops, q, KV(kv.k[:, :, heads], kv.v[:, :, heads]), pos)
 
 
+def padded_keys(ops: Tracer, q: Array, kv: KV, pos: None) -> Array:
+    padding = ((0, 0), (0, -kv.k.shape[1] % 256), (0, 0), (0, 0))
+    return attend(ops, q, KV(np.pad(kv.k, padding), np.pad(kv.v, padding)), pos)
+
+
 def attentions() -> Iterator[Mistake]:
+    # Ports that do this also round to 16 bits and approximate GELU, which leaves part of the error.
+    detail = "keys and values are padded with zeros to a multiple of 256, and the padding is not masked"
+    yield Mistake(
+        "unmasked key padding", detail, attend, padded_keys, lambda q, kv, pos: pos is None, 2, leaves=0.3
+    )
     yield scale("missing", "scores are to be divided by sqrt(d)", lambda d: d**0.5, 2)
     yield scale("doubled", "1/sqrt(d) is applied twice", lambda d: d**-0.5, 2)
     yield scale("doubled", "scores are twice what they should be", lambda _: 2, 0.6)

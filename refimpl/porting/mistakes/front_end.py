@@ -7,8 +7,7 @@ import numpy as np
 
 from ...reference import mel
 from ...reference.arrays import Array
-from ..stages import front_end, padded
-from ..steps import Tracer
+from ..steps import Tracer, front_end, padded
 from .base import Mistake
 
 

@@ -31,6 +31,7 @@ def activations() -> Iterator[Mistake]:
     yield activation(
         "sigmoid GELU", "the model uses the erf form", "gelu", lambda x: x * expit(1.702 * x), odds=0.2
     )
+    yield activation("ReLU for GELU", "the model uses GELU", "gelu", lambda x: np.maximum(x, 0), odds=0.2)
     detail = "the activation is SiLU, even where its module is called gelu"
     yield Mistake("GELU for SiLU", detail, activate, exact_gelu, lambda _, act: act == "silu")
     swapped = "swapped gate and up"
@@ -64,6 +65,27 @@ def is_oblong(w: Linear) -> bool:
     return not is_conv(w) and w.weight.shape[0] != w.weight.shape[1]
 
 
+def are_positions(ids: Array, _: Linear) -> bool:
+    return bool((ids == np.arange(ids.shape[1])).all())
+
+
+def next_positions(ops: Tracer, ids: Array, w: Linear) -> Array:
+    return lookup(ops, np.minimum(ids + 1, len(w.weight) - 1), w)
+
+
+def sinusoids(length: int, width: int) -> Array:
+    angles = np.outer(np.arange(length), np.geomspace(1, 1e-4, width // 2))
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
+
+
+def are_sinusoids(_: Array, w: Linear) -> bool:
+    return np.allclose(w.weight[:2].astype(float), sinusoids(2, w.weight.shape[1]), atol=0.01)
+
+
+def computed_positions(ops: Tracer, ids: Array, w: Linear) -> Array:
+    return lookup(ops, ids, w._replace(weight=sinusoids(*w.weight.shape)))
+
+
 def matrices() -> Iterator[Mistake]:
     yield Mistake(
         "missing bias",
@@ -83,14 +105,11 @@ def matrices() -> Iterator[Mistake]:
         cause="flipped kernel"
     )
     yield Mistake("missing residual", "the sum has its second term only", add, lambda ops, _, x: x, odds=0.2)
-    yield Mistake(
-        "position offset",
-        "learned positions count from 0",
-        lookup,
-        lambda ops, ids, w: lookup(ops, np.minimum(ids + 1, len(w.weight) - 1), w),
-        lambda _, w: w.name.endswith(("positions", "wpe")),
-        0.3,
-    )
+    detail = "learned positions count from 0"
+    yield Mistake("position offset", detail, lookup, next_positions, are_positions, 0.3)
+    # Each library rounds the angles in its own way, which leaves part of the error.
+    detail = "the port computes its positions, but the checkpoint stores them rounded; load the stored table"
+    yield Mistake("computed sinusoids", detail, lookup, computed_positions, are_sinusoids, 50, leaves=0.3)
 
 
 def shift_epsilon(ops: Tracer, x: Array, w: Norm, by: float) -> Array:
