@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.backend import Ops
 from refimpl.reference import ops, sampling
-from refimpl.reference.weights import LayerNorm
+from refimpl.reference.weights import KV, LayerNorm
 
 
 def wrap(owner, name, wrong):
@@ -65,6 +65,16 @@ MUTANTS = {
     "fused_linear": {
         "no residual": method("linear", lambda f, o, x, w, act, residual: f(o, x, w, act)),
         "leaky relu": method("relu", lambda _, o, x: np.maximum(x, 0.01 * x)),
+    },
+    "fp8_linear": {
+        "x is not rounded": method(
+            "linear", lambda f, o, x, w, *r: f(o, x, w._replace(weight=ops.from_e4m3(np, w.weight)), *r)
+        )
+    },
+    "round_to_fp8": {"stops at 240": wrap(ops, "to_e4m3", lambda f, xp, x: f(xp, x.clip(-240, 240)))},
+    "attend_to_encoder": {
+        "values first": method("project_kv", lambda f, *args: KV((kv := f(*args)).v, kv.k)),
+        "no bias": method("project_kv", lambda f, o, x, w, heads: f(o, x, w._replace(bias=None), heads)),
     },
     "norm_linear": {"no norm": method("norm", lambda _, o, x, w: x)},
     "logits": {"no shift": method("norm", no_shift)},

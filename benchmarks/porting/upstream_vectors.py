@@ -24,9 +24,7 @@ def main(vectors, authors):
                 for name, allowed in case["outputs"].items()
                 if name in dump
             ]
-            print(
-                f"{case['model']}, {precision}: {len(shares)} outputs, at most {max(shares):.2f} of the tolerance"
-            )
+            print(f"{case['model']}, {precision}: {len(shares)} outputs, within {max(shares):.2f} tolerances")
             worst = max(worst, *shares)
     return int(worst > 1)
 

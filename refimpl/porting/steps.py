@@ -8,13 +8,14 @@ import numpy as np
 from ..backend import Ops, as_dtype
 from ..reference import mel
 from ..reference.arrays import Array
-from ..reference.ops import quantize, softmax
+from ..reference.ops import softmax
+from ..reference.quantization import from_e4m3, quantize
 from ..reference.weights import KV, Activation, Linear, Norm, RMSNorm
 
 Step = Callable[..., Any]  # (tracer, *inputs) -> output
 
 PIECE = 1 << 21  # elements of a widened matrix, or of attention scores, that exist at once
-QUANTISED = ("int8",)
+QUANTISED = ("int8", "fp8")
 
 
 def float_type(precision: str) -> str:
@@ -70,8 +71,9 @@ class Tracer(Ops):
         """A matrix, or its input, as the multiplication sees it."""
         if self.storage not in QUANTISED:
             return x
-        values, scale = quantize(np, x.reshape(-1, x.shape[-1]))
-        return (self.widen(values) * scale[:, None]).reshape(x.shape)
+        values, scale = quantize(np, x.reshape(-1, x.shape[-1]), self.storage)
+        values = from_e4m3(np, values) if self.storage == "fp8" else self.widen(values)
+        return (values * scale[:, None]).reshape(x.shape)
 
     def embed(self, ids: Array, table: Linear, residual: Array | None = None) -> Array:
         x = self.step(table.name, lookup, ids, table)
@@ -168,10 +170,10 @@ def swiglu(ops: Tracer, gate: Array, up: Array) -> Array:
 
 def normalise(ops: Tracer, x: Array, w: Norm) -> Array:
     if isinstance(w, RMSNorm):  # upstream rounds before the gain as well
-        return ops.narrow(
-            ops.narrow(ops.exact.rms_norm(x, w._replace(gain=np.ones_like(w.gain)))) * ops.narrow(w.gain)
-        )
-    return ops.narrow(ops.exact.layer_norm(x, w._replace(gain=ops.narrow(w.gain), bias=ops.narrow(w.bias))))
+        x = ops.narrow(ops.exact.rms_norm(x, w._replace(gain=np.ones_like(w.gain)))) * ops.narrow(w.gain)
+    else:
+        x = ops.exact.layer_norm(x, w._replace(gain=ops.narrow(w.gain), bias=ops.narrow(w.bias)))
+    return ops.narrow(ops.operand(x) if ops.storage == "fp8" else x)  # fp8 ports often store it quantised
 
 
 def rotate(ops: Tracer, x: Array, inv_freq: Array, pos: Array, which: str) -> Array:

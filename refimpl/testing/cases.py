@@ -11,7 +11,7 @@ import numpy as np
 from ..backend import as_dtype
 from ..engine.rows import FIELDS, unpack
 from ..reference.arrays import Array
-from ..reference.quantization import quantize
+from ..reference.quantization import from_e4m3, quantize, to_e4m3
 from ..reference.sampling import Rules, Timestamps
 
 T = TypeVar("T")
@@ -43,7 +43,9 @@ class Case(dict[str, Any]):
 
 
 def dtype_of(op: str, dtype: str) -> str:
-    return "float32" if op in WIDE_OPS and dtype != "float64" else dtype
+    if dtype == "float64":
+        return "float32" if op == "fp8_linear" else dtype  # its scales are float32
+    return "float32" if op in WIDE_OPS else dtype
 
 
 def draw(op: str, dtype: str = "float32", seed: int = 0, **pinned: object) -> Case:
@@ -88,8 +90,8 @@ class Maker:
         """With scales if it is quantised. It may be narrower than the activations."""
         narrower = ("bfloat16", "float16") if self.dtype == self.wide else ()
         storage = self.pick("storage", None, None, "int8", *narrower)
-        if storage == "int8":
-            return quantize(np, self.normal(outputs, inputs, std=inputs**-0.5))
+        if storage in ("int8", "fp8"):
+            return quantize(np, self.normal(outputs, inputs, std=inputs**-0.5), storage)
         return self.normal(outputs, inputs, std=inputs**-0.5, dtype=storage), None
 
     def projection(self, outputs: int) -> Case:
@@ -172,9 +174,7 @@ def bilstm(make: Maker) -> Case:
 def sample(make: Maker) -> Case:
     """1,024 rows with the same logits, for as many independent draws."""
     return Case(
-        logits=np.tile(
-            make.normal(make.pick("vocabulary", 8, 5, 40), std=1.5), (make.pick("draws", 1024), 1)
-        ),
+        logits=make.normal(1, make.pick("vocabulary", 8, 5, 40), std=1.5).repeat(make.pick("draws", 1024), 0),
         temperature=make.pick("temperature", 1.0, 0.5, 2.0),
         top_k=make.pick("top_k", None, 3),
         top_p=make.pick("top_p", None, 0.5, 0.8),
@@ -195,6 +195,15 @@ def fused_linear(make: Maker) -> Case:
     return case.but(act=act, residual=make.maybe("residual", make.normal(*case["x"].shape[:2], outputs)))
 
 
+def fp8_linear(make: Maker) -> Case:
+    """Each x is up to 2 % off an fp8 value. So rounding it matters, and no last bit decides which way."""
+    make.pinned["storage"] = "fp8"
+    x = (case := fused_linear(make))["x"]
+    bits, scale = quantize(np, x.reshape(-1, x.shape[-1]), "fp8")
+    near = (from_e4m3(np, bits) * scale[:, None]).reshape(x.shape) * make.rng.uniform(0.98, 1, x.shape)
+    return case.but(x=near.astype(x.dtype))
+
+
 def norm_linear(make: Maker) -> Case:
     case = make.projection(make.pick("outputs", *WIDTHS))
     return case.but(act=make.pick("act", None, "gelu", "swiglu", "silu"), **make.norm(case["x"].shape[-1]))
@@ -210,6 +219,19 @@ def cross_attention(make: Maker) -> Case:
     batch, length = make.pick("batch", 3, 1, 5), make.pick("length", *LENGTHS)
     case = make.heads(batch, length, 3, make.pick("keys", 75, 128, 9, 200, 1))
     return case.but(slot=make.rng.integers(0, 3, batch, np.int32))
+
+
+def attend_to_encoder(make: Maker) -> Case:
+    """The states are fp8 values, since a backend may keep them in that type."""
+    (batch, length), heads, size = make.sequences(), make.pick("heads", 2, 1, 3), make.pick("size", 64, 6)
+    q, width = make.normal(batch, length, heads, size, std=2), heads * size
+    weight, scale = make.matrix(2 * width, width)
+    states = make.normal(3, make.pick("keys", 75, 128, 9, 200, 1), width, dtype="float32")
+    states, slot = (
+        from_e4m3(np, to_e4m3(np, states)).astype(q.dtype),
+        make.rng.integers(0, 3, batch, np.int32),
+    )
+    return Case(q=q, weight=weight, bias=make.normal(2 * width), scale=scale, states=states, slot=slot)
 
 
 def attend(make: Maker) -> Case:
@@ -251,8 +273,8 @@ BUILDERS: dict[str, Callable[[Maker], Case]] = {
         frames=make.normal(*make.sequences(), 400, std=make.pick("std", 0.3, 1e-4))
     ),
     **{f.__name__: f for f in (softmax, linear, layer_norm, rms_norm, rope, attention, sample)},
-    **{f.__name__: f for f in (valid_conv1d, bilstm, embed, fused_linear, norm_linear, logits)},
+    **{f.__name__: f for f in (valid_conv1d, bilstm, embed, fused_linear, fp8_linear, norm_linear, logits)},
     **dict.fromkeys(["cross_attention", "attention_scores"], cross_attention),
-    "attend": attend,
-    "next_token": next_token,
+    **{f.__name__: f for f in (attend_to_encoder, attend, next_token)},
+    "round_to_fp8": lambda make: Case(x=make.rows(std=make.pick("std", 1, 0.01, 300))),
 }

@@ -17,6 +17,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "embed": {"batch": 2, "length": 3, "width": 1064, "storage": None},
     "fused_linear": {"batch": 1, "outputs": 56, "storage": None, "bias": True, "residual": False},
     "norm_linear": {"batch": 1, "outputs": 112, "storage": None, "bias": True},
+    "fp8_linear": {"batch": 1, "outputs": 64, "bias": True, "residual": False},
     "logits": {"width": 128, "outputs": 203, "storage": None, "bias": False, "shift": True},
     "cross_attention": {"batch": 2, "size": 64, "key_heads": 2, "group": 1, "std": 2},
     "attend": {"batch": 2, "size": 64, "key_heads": 2, "group": 1, "std": 2, "rope": True, "base": 1e4},

@@ -6,6 +6,7 @@ Each takes the arguments of its case in cases.py. So a wrong reference fails as 
 from typing import Any
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
@@ -113,6 +114,15 @@ def fused_linear(
     return y if residual is None else y + residual
 
 
+def round_to_fp8(x: Array) -> Array:
+    return x.clip(-448, 448).astype(float8_e4m3fn).astype(np.float64)
+
+
+def fp8_linear(x: Array, weight: Array, *rest: Any) -> Array:
+    step = np.abs(x).max(-1, keepdims=True) / 448
+    return fused_linear(round_to_fp8(x / step) * step, weight.view(float8_e4m3fn).astype(np.float64), *rest)
+
+
 def norm_linear(
     x: Array, weight: Array, bias: Array, scale: Array, act: str | None, gain: Array, shift: Array | None
 ) -> Array:
@@ -126,6 +136,13 @@ def logits(x: Array, weight: Array, bias: Array, scale: Array, gain: Array, shif
 
 def cross_attention(q: Array, k: Array, v: Array, slot: Array) -> Array:
     return attention(q, k[slot], v[slot], None)
+
+
+def attend_to_encoder(
+    q: Array, weight: Array, bias: Array, scale: Array, states: Array, slot: Array
+) -> Array:
+    both = fused_linear(states, weight, bias, scale, None, None).reshape(*states.shape[:2], -1, q.shape[3])
+    return cross_attention(q, both[:, :, : q.shape[2]], both[:, :, q.shape[2] :], slot)
 
 
 def attend(

@@ -14,7 +14,7 @@ from ..engine.rows import FIELDS, unpack
 from ..reference import mel
 from ..reference.arrays import Array
 from ..reference.sampling import Rules, make_masks
-from ..reference.weights import KV, Activation, LayerNorm, Linear, Norm, RMSNorm
+from ..reference.weights import KV, Activation, Encoded, LayerNorm, Linear, Norm, RMSNorm
 from .oracles import step_results
 
 P = ParamSpec("P")
@@ -141,6 +141,12 @@ class Plain:
     ) -> Array:
         return self.ops.linear(self.put(x), self.matrix(weight, bias, scale), act, self.put(residual))
 
+    fp8_linear = fused_linear
+
+    @on_backend
+    def round_to_fp8(self, x: Array) -> Array:
+        return self.ops.round_to_fp8(self.put(x))
+
     @on_backend
     def norm_linear(
         self, x: Array, weight: Array, bias: Array, scale: Array, act: Activation, gain: Array, shift: Array
@@ -159,6 +165,13 @@ class Plain:
     @on_backend
     def attention_scores(self, q: Array, k: Array, v: Array, slot: Array) -> Array:
         return self.ops.attention_scores(self.put(q), self.cache(k, v, slot))
+
+    @on_backend
+    def attend_to_encoder(
+        self, q: Array, weight: Array, bias: Array, scale: Array, states: Array, slot: Array
+    ) -> Array:
+        audio = Encoded(self.ops.pack_encoded(self.put(states)), self.exact(slot))
+        return self.ops.attend_to_encoder(self.put(q), self.matrix(weight, bias, scale), audio)
 
     def attend(
         self, qkv: Array, k: Array, v: Array, pos: Array, freqs: Array | None, slot: Array | None

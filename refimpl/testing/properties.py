@@ -17,6 +17,8 @@ def expected(op: str, case: Case) -> dict[str, Array]:
 
 
 def allowed_error(op: str, case: Case, dtype: str) -> float:
+    if op == "round_to_fp8":
+        return 0.0
     if op == "next_token":  # a nudge would break ties, and so choose other tokens
         return tolerance(lambda x: special.log_softmax(x, axis=-1), [case["logits"]], "float32")
     return tolerance(getattr(oracles, op), case.values(), dtype_of(op, dtype))

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ def test_doctor_passes_a_sound_backend_and_fails_a_broken_one(capsys, monkeypatc
     assert "backend: cpu" in capsys.readouterr().out
     monkeypatch.setattr(type(open_backend("cpu")), "rms_norm", lambda self, x, w: x)
     assert main(["doctor", "--backend", "cpu"]) == 1
-    assert "FAIL rms norm" in capsys.readouterr().out
+    assert re.search("FAIL .* rms_norm", capsys.readouterr().out)
 
 
 def test_bench_prints_json(capsys):

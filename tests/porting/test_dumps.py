@@ -134,7 +134,11 @@ def test_a_quantised_port_passes_at_its_precision_and_a_wrong_one_does_not(model
     given = {"tokens": np.array(tokens)} | ({} if audio is None else {"audio": audio})
     logits = port.logits(tokens, audio)
     report = refimpl.compare(given | {"logits": logits}, models[family], precision=dtype)
-    assert report.ok and report.precision == dtype and report.rows[0].error > report.rows[0].noise / 4
+    assert (
+        report.ok
+        and report.precision == dtype
+        and 1e-3 < report.rows[0].error < report.rows[0].tolerance < 0.5
+    )
     if family == "auristream":
         assert "--precision int8" in refimpl.compare(given | {"logits": logits}, models[family]).notes[0]
         port.weights.blocks[1].attention.inv_freq[:] *= -1

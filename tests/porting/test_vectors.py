@@ -23,7 +23,8 @@ FROZEN = Path(__file__).with_name("vectors_version1")
 
 @pytest.fixture(scope="module")
 def vectors(tmp_path_factory):
-    assert main(["vectors", "-o", str(folder := tmp_path_factory.mktemp("vectors") / "new")]) == 0
+    folder = tmp_path_factory.mktemp("vectors") / "new"
+    assert main(["vectors", "-o", str(folder)]) == 0
     return folder
 
 
@@ -42,6 +43,8 @@ def run(ops, case, stored):
         given["timestamps"] = given["timestamps"] and Timestamps(*given["timestamps"])
         rules = Rules(*(given[name] for name in Rules._fields))
         return plain.next_token(given["logits"], state, rules, given["num_candidates"])
+    if case["op"] == "fp8_linear":
+        given["weight"] = given["weight"].astype(np.uint8)
     result = getattr(plain, case["op"])(**given)
     return result if isinstance(result, dict) else {"output": result}
 
