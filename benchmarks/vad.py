@@ -1,4 +1,4 @@
-"""What the voice detector costs, beside transcribing the same speech without it.
+"""What the voice detector costs, beside transcribing a short clip without it.
 
 python benchmarks/vad.py [--model base] [--backend auto]
 
@@ -34,16 +34,14 @@ def main():
     args = parser.parse_args()
     model = refimpl.load(args.model, args.backend)
     detector, speech = load_detector(model.ops), read(Path(__file__).parents[1] / "examples" / "sample.flac")
-    print(
-        "| Audio, s | Detector, ms | Its CPU time, ms | Transcription, ms | Its CPU time, ms |\n"
-        + "|---" * 5
-        + "|"
-    )
-    for shape in [(1, 48_000), (1, WINDOW), (3, WINDOW), (9, WINDOW)]:
-        windows = np.resize(speech, shape)
-        own = best(partial(detector, windows), 7)
-        rest = best(partial(model.transcribe, windows.ravel(), language="en", vad=False), 3)
-        print("|", " | ".join(f"{x:.1f}" for x in (windows.size / 16_000, *own, *rest)), "|")
+    runs = {
+        f"Detector, {count} x {length // 16_000} s": partial(detector, np.resize(speech, (count, length)))
+        for count, length in [(1, 48_000), (1, WINDOW), (3, WINDOW), (9, WINDOW)]
+    }
+    runs["Transcription, 9 s in one window"] = partial(model.transcribe, speech, language="en", vad=False)
+    print("| Work | Time, ms | CPU time, ms |\n|---|---|---|")
+    for name, run in runs.items():
+        print("| {} | {:.1f} | {:.1f} |".format(name, *best(run, 5)))
 
 
 if __name__ == "__main__":
