@@ -1,8 +1,10 @@
 """`refimpl serve`"""
 
 import argparse
+import ctypes
 import logging
 import os
+import platform
 import signal
 import socket
 import warnings
@@ -10,6 +12,7 @@ import warnings
 from ..errors import InputError
 from .common import add_model_arguments, load_model, note
 
+M_ARENA_MAX = -8
 EXAMPLES = """\
   refimpl serve --model turbo
   REFIMPL_API_KEY=secret refimpl serve --model turbo --host 0.0.0.0"""
@@ -43,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--host {args.host} needs an API key: give --api-key, or set REFIMPL_API_KEY")
     for name in ("max_upload", "max_duration", "max_requests"):
         number(name, getattr(args, name), 1)
+    if platform.libc_ver()[0] == "glibc":  # or each thread keeps its own freed memory, a gigabyte in all
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     family, host = (socket.AF_INET6, f"[{args.host}]") if ":" in args.host else (socket.AF_INET, args.host)
     with socket.create_server((args.host, int(number("port", args.port, 0, 65535))), family=family) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
