@@ -102,7 +102,7 @@ class Batch:
                 hidden[index] = x[row, position]
         logits = head(ops, self.net, hidden)
         sampled = [job.slots for job in jobs if not job.request.beams]  # a beam search makes its own copies
-        self.cache.copy([(slots[0], slot) for slots in sampled for slot in slots[1:]], length)
+        self.cache.copy([(slots[0], slot, range(length)) for slots in sampled for slot in slots[1:]])
         self.collect(members, state, logits, self.sample(members, unpack(state), logits[: len(members)]))
         if probing:
             for job, p in zip(probing, softmax(mutable.xp, logits[len(members) :])):
@@ -182,4 +182,4 @@ class Batch:
                     row.tokens += new[len(row.tokens) : count - row.stopped].tolist()
                     row.score = score
                 job.retire()
-        self.cache.copy(copies, int(rows.pos.max()) + 1)
+        self.cache.copy(copies)

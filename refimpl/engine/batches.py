@@ -1,6 +1,6 @@
 """A model's batches, one for each size of KV cache in use, and which of them a job runs in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -79,7 +79,7 @@ class Batches:
         with self.ops.active():
             return next((batch.cache.export(job) for batch in self.all if job in batch.jobs), job.cache)
 
-    def cross_kv(self, encoded: Sequence[Array]) -> list[KV]:
+    def cross_kv(self, encoded: Sequence[Array]) -> Iterable[KV]:
         """Each layer's cross-attention keys and values. Those of requests that have just ended are reused."""
         ops, net = self.ops, self.net
         for batch in self.all:
@@ -87,7 +87,7 @@ class Batches:
             if (cross := batch.cache.arrays.cross) is not None and all(id(x) in held for x in encoded):
                 return layer_views(ops, cross, np.array([held[id(x)] for x in encoded], np.int32))
         assert net.cross_kv
-        return list(net.cross_kv(ops, net.weights, ops.xp.stack([ops.asarray(x) for x in encoded])))
+        return net.cross_kv(ops, net.weights, ops.xp.stack([ops.asarray(x) for x in encoded]))
 
     def release(self, job: Job) -> None:
         for batch in self.all:

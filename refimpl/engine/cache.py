@@ -118,8 +118,8 @@ class KVCache:
     def export(self, job: Job) -> Array:
         return self.arrays.kv[:, :, job.slots[0], : job.length].copy()
 
-    def copy(self, pairs: Sequence[tuple[int, int]], length: int) -> None:
-        """Copy the first `length` positions of some slots to others: (from, to)."""
-        if pairs:
-            source, target = self.ops.mutable.asarray(np.array(pairs).T)
-            self.arrays.kv[:, :, target, :length] = self.arrays.kv[:, :, source, :length]
+    def copy(self, copies: Sequence[tuple[int, int, range]]) -> None:
+        """Copy positions of some slots to others: (from, to, positions)."""
+        if index := [(source, target, at) for source, target, positions in copies for at in positions]:
+            source, target, at = self.ops.mutable.asarray(np.array(index).T)
+            self.arrays.kv[:, :, target, at] = self.arrays.kv[:, :, source, at]

@@ -88,8 +88,8 @@ class Job:
 
     def beam_step(
         self, ids: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]]
-    ) -> list[tuple[int, int]]:
-        """Extend the beams, given each one's candidates. Returns the slots to copy: (from, to)."""
+    ) -> list[tuple[int, int, range]]:
+        """Extend the beams, given each one's candidates. Returns the KV to copy: (from, to, positions)."""
         beams, stop = self.request.num_rows, self.request.rules.stop
         enough = max(round(beams * self.request.patience), 1)
         parents = self.live if self.live[0].tokens else self.live[:1]  # they all start out the same
@@ -117,8 +117,11 @@ class Job:
         # A parent's first child keeps its slot. The others move into the slots of beams that died out.
         first_children = {h.row: h for h in reversed(self.live)}
         vacant, copies = [row for row in range(beams) if row not in first_children], []
+        cached = {parent.row: [*self.request.prompt, *parent.tokens] for parent in parents}
         for hypothesis in self.live:
             if first_children[hypothesis.row] is not hypothesis:
                 parent_row, hypothesis.row = hypothesis.row, vacant.pop()
-                copies.append((self.slots[parent_row], self.slots[hypothesis.row]))
+                new, old = cached[parent_row], cached.get(hypothesis.row, [])
+                same = next((i for i, (a, b) in enumerate(zip(new, old)) if a != b), len(old))
+                copies.append((self.slots[parent_row], self.slots[hypothesis.row], range(same, len(new))))
         return copies
