@@ -35,6 +35,7 @@ class Ops(ArrayOps):
     on_gpu = False
     steps_per_sync = 1  # decode steps between looks at which rows have finished
     encoder_batch_size = 1  # 30 s windows in an encoder pass
+    full_batch_rows = 32  # enough to keep the hardware busy in a decode step
     prefill_chunk_size = 512  # prompt positions in a decoder pass
 
     def __init__(

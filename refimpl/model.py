@@ -20,7 +20,7 @@ from .reference.arrays import Array
 from .reference.layers import final
 from .reference.sampling import Rules
 
-MAX_BATCH_SIZE = 32  # a larger batch is hardly faster
+MAX_BATCH_SIZE = 128  # a larger batch is hardly faster on any card
 Tokens: TypeAlias = Sequence[int] | Array | Path | str
 Audios: TypeAlias = AudioInput | Sequence[AudioInput | Sequence[AudioInput] | None] | None
 
@@ -227,7 +227,8 @@ class Model:
         if batch_size is not None:
             return min(wanted, whole("batch_size", batch_size, 1))
         each = self.net.cache_bytes(self.ops, length, rows)
-        return max(min(wanted, MAX_BATCH_SIZE, self.scheduler.spare_memory() // each), 1)
+        most = min(max(self.ops.full_batch_rows // rows, Ops.full_batch_rows), MAX_BATCH_SIZE)
+        return max(min(wanted, most, self.scheduler.spare_memory() // each), 1)
 
     def run(
         self, requests: Iterable[Request], batch_size: int, tick: Callable[[list[Job]], object] | None = None

@@ -11,7 +11,7 @@ from .fused import CudaOps
 from .plain import CupyOps
 from .vad import RecurrenceOps
 
-OLDEST = 75  # the T4
+OLDEST, OLDEST_WITH_FP8 = 75, 89  # the T4, and Ada
 BLACKWELL, BLACKWELL_NVRTC = 100, (12, 8)
 # The two CuPys overwrite each other's files, and CUDA 13's libraries are loaded in preference to 12's.
 CONFLICTS = {
@@ -66,8 +66,13 @@ def open_cuda(dtype: str | None, half: str, card: int | None) -> Ops:
     device = open_device(card)
     if dtype == "float32":  # every other kernel is 16-bit
         return RecurrenceOps(device, dtype, dtype)
+    if dtype == "fp8" and device.arch < OLDEST_WITH_FP8:
+        raise BackendError(
+            f"the {device.label} has no fp8, which needs compute capability 8.9 (L4, RTX 40, H100) or later; "
+            "use dtype int8 or float16"
+        )
     if device.arch < 80:
         if dtype == "bfloat16":
             raise BackendError(f"the {device.label} has no bfloat16; use dtype float16")
         half = "float16"
-    return CudaOps(device, dtype, half if dtype in (None, "int8") else dtype)
+    return CudaOps(device, dtype, half if dtype in (None, "int8", "fp8") else dtype)

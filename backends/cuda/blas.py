@@ -11,9 +11,11 @@ from typing import Any
 
 from refimpl.errors import BackendError
 
-TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
+TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "uint8": 28}  # cudaDataType; uint8 holds E4M3
 COMPUTE_32F, TRANSPOSE, WITH_BIAS, SUM_IN_COMPUTE_TYPE = 68, 1, 4, 2
 DESC_TRANSA, DESC_EPILOGUE, DESC_BIAS = 3, 7, 8
+DESC_A_SCALE, DESC_B_SCALE, DESC_SCALE_MODES, SCALE_OUTER_VECTOR = 17, 18, (31, 32), 3
+FIRST_WITH_ROW_SCALES = 120900  # version 12.9, and only on Hopper
 PREF_WORKSPACE, PREF_REDUCTION, PREF_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 WORKSPACE = 32 << 20
 ONE, ZERO = byref(c_float(1)), byref(c_float(0))
@@ -49,9 +51,12 @@ def assign(handle: c_void_p, kind: str, attribute: int, value: Any) -> None:
 
 
 class Plan:
-    """y = x W^T for one shape. cuBLAS is column-major, so it computes y^T = (W^T)^T x^T."""
+    """y = x W^T for one shape. cuBLAS is column-major, so it computes y^T = (W^T)^T x^T, and A is W."""
 
-    def __init__(self, blas: c_void_p, rows: int, outputs: int, inputs: int, half: Any, out: Any, bias: bool):
+    def __init__(
+        self, blas: c_void_p, rows: int, outputs: int, inputs: int, half: Any, out: Any, bias: bool,
+        row_scales: bool = False,
+    ) -> None:  # fmt: skip
         def layout(dtype: Any, height: int, width: int) -> c_void_p:
             return create(
                 self, "MatrixLayout", TYPES[dtype.name], c_uint64(height), c_uint64(width), c_int64(height)
@@ -61,25 +66,37 @@ class Plan:
         assign(self.matmul, "MatmulDesc", DESC_TRANSA, c_int(TRANSPOSE))
         if bias:
             assign(self.matmul, "MatmulDesc", DESC_EPILOGUE, c_int(WITH_BIAS))
+        for operand in DESC_SCALE_MODES if row_scales else ():
+            assign(self.matmul, "MatmulDesc", operand, c_int(SCALE_OUTER_VECTOR))
         self.w, self.x, self.y = (
             layout(half, inputs, outputs),
             layout(half, inputs, rows),
             layout(out, outputs, rows),
         )
-        wishes = create(self, "MatmulPreference")
-        assign(wishes, "MatmulPreference", PREF_WORKSPACE, c_uint64(WORKSPACE))
-        assign(wishes, "MatmulPreference", PREF_REDUCTION, c_int(SUM_IN_COMPUTE_TYPE))
+        self.shape, self.algorithm = f"[{rows}, {inputs}] by [{inputs}, {outputs}] in {half.name}", None
+
+    def find_algorithm(self) -> Any:
+        preference = create(self, "MatmulPreference")
+        assign(preference, "MatmulPreference", PREF_WORKSPACE, c_uint64(WORKSPACE))
+        assign(preference, "MatmulPreference", PREF_REDUCTION, c_int(SUM_IN_COMPUTE_TYPE))
         for operand in PREF_ALIGNMENTS:
-            assign(wishes, "MatmulPreference", operand, c_int(16))
-        self.algorithm, found = (c_uint64 * 12)(), c_int()
+            assign(preference, "MatmulPreference", operand, c_int(16))
+        algorithm, found = (c_uint64 * 12)(), c_int()
         layouts = self.w, self.x, self.y, self.y
         search = library().cublasLtMatmulAlgoGetHeuristic
-        check(search(blas, self.matmul, *layouts, wishes, 1, self.algorithm, byref(found)))
+        check(search(self.blas, self.matmul, *layouts, preference, 1, algorithm, byref(found)))
         if not found.value:
-            shape = f"[{rows}, {inputs}] by [{inputs}, {outputs}] in {half.name}"
-            raise BackendError(f"cuBLASLt has no algorithm to multiply {shape}; try the cupy backend")
+            raise BackendError(f"cuBLASLt has no algorithm to multiply {self.shape}; try the cupy backend")
+        return algorithm
 
-    def __call__(self, x: int, w: int, bias: int, residual: int, y: int, workspace: int, stream: int) -> None:
+    def __call__(
+        self, x: int, w: int, bias: int, residual: int, y: int, workspace: int, stream: int,
+        scales: tuple[int, ...] | None = None,
+    ) -> None:  # fmt: skip
+        """The arguments are addresses. `scales` are those of x and of w."""
+        for operand, scale in zip((DESC_B_SCALE, DESC_A_SCALE), scales or ()):
+            assign(self.matmul, "MatmulDesc", operand, c_void_p(scale))
+        self.algorithm = self.algorithm or self.find_algorithm()  # the search wants the scales to be set
         if bias:
             assign(self.matmul, "MatmulDesc", DESC_BIAS, c_void_p(bias))
         operands = ONE, w, self.w, x, self.x, ONE if residual else ZERO, residual or y, self.y, y, self.y

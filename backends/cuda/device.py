@@ -21,6 +21,7 @@ from .source import options, program
 R = TypeVar("R")
 Grid = tuple[int, int, int]
 Launch = Callable[[Grid, int, bytes], None]  # blocks, threads, and the kernel's Args
+Scales = tuple[Array, Array] | None  # of x and of the weight in fp8: one for each row, or one for all
 OVERLAP = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 CONFIG = struct.Struct("7IPPI0P")  # CUlaunchConfig
 
@@ -35,9 +36,17 @@ class Device(Protocol):
 
     @property
     def nvrtc(self) -> tuple[int, int]: ...  # its version
+    @property
+    def scales_rows(self) -> bool: ...  # whether an fp8 matmul can have a scale for each row
     def compile(self, name: str, defines: Mapping[str, int]) -> Launch: ...
     def matmul(
-        self, x: Array, weight: Array, bias: Array | None, residual: Array | None, y: Array
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        residual: Array | None,
+        y: Array,
+        scales: Scales = None,
     ) -> None: ...
     def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]: ...
     def download(self, x: Array, out: Array | None = None) -> Array: ...
@@ -106,12 +115,25 @@ class CudaDevice:
         plan = lru_cache(256)(partial(blas.Plan, blas.create(self, "")))
         return plan, self.xp.empty(blas.WORKSPACE, "uint8")
 
-    def matmul(self, x: Array, weight: Array, bias: Array | None, residual: Array | None, y: Array) -> None:
+    @cached_property
+    def scales_rows(self) -> bool:
+        return self.arch == 90 and blas.library().cublasLtGetVersion() >= blas.FIRST_WITH_ROW_SCALES
+
+    def matmul(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        residual: Array | None,
+        y: Array,
+        scales: Scales = None,
+    ) -> None:
         plan, workspace = self.planner
         outputs, inputs = weight.shape
-        run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None)
+        by_row = scales is not None and scales[1].size > 1
+        run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None, by_row)
         pointers = [0 if a is None else self.pointer(a) for a in (x, weight, bias, residual, y, workspace)]
-        run(*pointers, self.stream.ptr)
+        run(*pointers, self.stream.ptr, scales and tuple(map(self.pointer, scales)))
 
     def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]:
         """`step` as a CUDA graph. Nothing runs until the result is called."""

@@ -8,8 +8,8 @@ from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 
 from .attention import AttentionOps
 from .device import Device
+from .encoder_attention import EncoderAttentionOps
 from .launching import NotCapturable, ceil_div
-from .matrices import MatrixOps
 from .vad import RecurrenceOps
 
 R = TypeVar("R")
@@ -17,7 +17,7 @@ SHORT_PASS = 3000  # positions; in a longer pass the card, not the host, sets th
 MAX_GRAPHS = 8  # kept by one owner, with the shapes that it has seen once
 
 
-class CudaOps(MatrixOps, AttentionOps, RecurrenceOps):
+class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
     name = "cuda"
     steps_per_sync = 12
     encoder_batch_size = 8
@@ -26,6 +26,7 @@ class CudaOps(MatrixOps, AttentionOps, RecurrenceOps):
     def __init__(self, device: Device, dtype: str | None, half: str) -> None:
         super().__init__(device, dtype, half)
         self.passes: dict[Any, Any] = {}
+        self.full_batch_rows = device.processors // 32 * 32
 
     def next_token(
         self, logits: Array, rows: Rows, rules: Rules, masks: Masks, num_candidates: int = 0

@@ -81,12 +81,27 @@ class MatrixOps(KernelOps):
         self.device.matmul(
             x, self.table_rows(None, (height,), w, None) if int8 else w.weight, w.bias, residual, y
         )
+        return self.activated(y, act)
+
+    def activated(self, x: Array, act: Activation | None) -> Array:
+        """It may overwrite x."""
         if act is None:
-            return y
-        out = y if outputs == height else self.xp.empty((*x.shape[:-1], outputs), dtype)
+            return x
+        y = self.xp.empty((*x.shape[:-1], x.shape[-1] // 2), x.dtype) if act == "swiglu" else x
         launch = self.kernel("activate", ACT=ACTS[act])
-        launch((ceil_div(out.size, 4096), 1, 1), 256, x=y, y=out, size=out.size, width=outputs)
-        return out
+        launch((ceil_div(y.size, 4096), 1, 1), 256, x=x, y=y, size=y.size, width=y.shape[-1])
+        return y
+
+    def conv1d(self, x: Array, w: Linear, stride: int = 1, act: Activation | None = None) -> Array:
+        (batch, length, channels), width = x.shape, w.weight.shape[1]
+        if channels % 8:
+            return super().conv1d(x, w, stride, act)
+        columns = self.xp.empty((batch, ceil_div(length, stride), width), self.dtype)
+        self.kernel("im2col")(
+            (columns.shape[1], batch, 1), 128, x=self.tidy(x), y=columns,
+            length=length, channels=channels, taps=width // channels, stride=stride,
+        )  # fmt: skip
+        return self.linear(columns, w, act)
 
     def gemv_warps(self, blocks: int, row_bytes: int, tiles: int) -> int:
         """Small blocks waste least on starting and ending, but a small matrix needs more loads in flight."""
@@ -117,8 +132,10 @@ class MatrixOps(KernelOps):
                 self.reference.layer_norm(x, w) if isinstance(w, LayerNorm) else self.reference.rms_norm(x, w)
             )
         y, rows = self.xp.empty(x.shape, self.dtype), x.size // width
-        launch = self.kernel("norm", D=width, NORM=NORMS[type(w)])
-        launch((ceil_div(rows, 4), 1, 1), 128, x=self.tidy(x), y=y, rows=rows, **norm_arguments(w))
+        launch = self.kernel("norm", D=width, NORM=NORMS[type(w)], FP8=False)
+        launch(
+            (ceil_div(rows, 4), 1, 1), 128, x=self.tidy(x), y=y, scale=None, rows=rows, **norm_arguments(w)
+        )
         return y
 
     layer_norm = rms_norm = norm

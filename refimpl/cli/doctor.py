@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..registry import backend_names, open_backend
-    from ..testing.doctor import CHECKS, case_for, measure, title
+    from ..testing.doctor import case_for, checks_for, measure, title
 
     # Whisper computes in float16 and the others in bfloat16, where the backend makes a difference.
     opened = [open_backend(args.backend, args.dtype)]
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     for ops in opened:
         print(f"\nEach op in {ops.dtype} against the numpy reference (relative error):")
-        for op, pinned in CHECKS:
+        for op, pinned in checks_for(ops):
             error, allowed = measure(ops, op, case_for(ops, op, **pinned))
             verdict = "ok  " if error <= allowed else "FAIL"
             print(f"  {verdict} {error:.1e} of {allowed:.1e}  {title(op, pinned)}", flush=True)

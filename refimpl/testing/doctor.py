@@ -20,6 +20,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "fp8_linear": {"batch": 1, "outputs": 64, "bias": True, "residual": False},
     "logits": {"width": 128, "outputs": 203, "storage": None, "bias": False, "shift": True},
     "cross_attention": {"batch": 2, "size": 64, "key_heads": 2, "group": 1, "std": 2},
+    "attend_to_encoder": {"batch": 3, "size": 64, "storage": None},
     "attend": {"batch": 2, "size": 64, "key_heads": 2, "group": 1, "std": 2, "rope": True, "base": 1e4},
     "next_token": {"batch": 21, "vocabulary": 1300, "timestamps": False, "top_k": None, "top_p": None},
     "capture_graph": {"batch": 1, "length": 40, "width": 64, "outputs": 64},
@@ -41,6 +42,9 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     *(("conv1d", {"length": 45, "width": 80, "outputs": 64, "stride": n, "act": "gelu"}) for n in (1, 2)),
     ("cross_attention", {"length": 150, "keys": 200}),
     ("cross_attention", {"length": 3, "keys": 1500, "key_heads": 1}),
+    ("attend_to_encoder", {"length": 1, "keys": 40, "heads": 20}),
+    ("attend_to_encoder", {"length": 3, "keys": 200, "heads": 6, "storage": "int8"}),
+    ("attend_to_encoder", {"length": 20, "keys": 50, "heads": 2}),
     ("attend", {"length": 140, "past": None, "size": 80}),
     ("attend", {"length": 9, "past": 0, "rope": False}),
     ("attend", {"length": 70, "past": 100, "size": 128, "group": 2}),
@@ -53,6 +57,15 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("next_token", {"top_k": 20, "top_p": 0.6}),
     ("capture_graph", {}),
 ]
+FP8_CHECKS: list[tuple[str, dict[str, Any]]] = [
+    ("round_to_fp8", {"length": 17, "width": 160, "std": 300}),
+    ("fp8_linear", {"length": 70, "width": 5120, "act": None, "residual": True}),
+    ("norm_linear", {"length": 6, "width": 1280, "shift": True, "act": "gelu", "storage": "fp8"}),
+]
+
+
+def checks_for(ops: Ops) -> list[tuple[str, dict[str, Any]]]:
+    return CHECKS + FP8_CHECKS * (ops.storage == "fp8")
 
 
 def title(op: str, pinned: dict[str, Any]) -> str:

@@ -34,12 +34,17 @@ def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
     if arch >= 100 and nvrtc.getVersion() < (12, 8):
         pytest.skip("this NVRTC is older than the card")
     wanted = {}
-    for processors in (1, 132):
-        ops = CudaOps(Collector(arch, processors, wanted), None, half)
-        for op, pinned in doctor.CHECKS:
+    for processors, dtype in [(1, None), (132, "fp8" if arch >= 89 else None)]:
+        ops = CudaOps(Collector(arch, processors, wanted), dtype, half)
+        for op, pinned in doctor.checks_for(ops):
             getattr(Plain(ops), op)(**doctor.case_for(ops, op, **pinned))
     sources = {path.name for path in (files("refimpl_backends.cuda") / "kernels").iterdir()}
-    assert {f"{name}.cu" for name, _ in wanted.values()} == {name for name in sources if name.endswith(".cu")}
+    unused = {name for name in sources if name.endswith(".cu")} - {
+        f"{name}.cu" for name, _ in wanted.values()
+    }
+    assert unused == (
+        {"convert_fp8.cu", "rescale.cu"} if arch < 89 else {"rescale.cu"} if arch == 90 else set()
+    )
 
     for name, defines in wanted.values():
         handle = nvrtc.createProgram(program(name, {"ARCH": arch, **defines}), f"{name}.cu", [], [])

@@ -75,7 +75,42 @@ def test_a_matmul_with_no_algorithm_is_refused(monkeypatch):
     monkeypatch.setattr(blas, "library", FindsNothing)
     half = np.dtype("float16")
     with pytest.raises(BackendError, match=r"no algorithm .*\[40, 64\] by \[64, 72\]"):
-        blas.Plan(ctypes.c_void_p(), 40, 72, 64, half, half, False)
+        blas.Plan(ctypes.c_void_p(), 40, 72, 64, half, half, False)(*[0] * 7)
+
+
+def test_cublas_takes_the_description_of_an_fp8_matmul(monkeypatch):
+    """Descriptors need no card, so the real library checks each attribute's number and size."""
+    try:
+        real, searches = blas.library(), []
+    except (ImportError, RuntimeError):
+        pytest.skip("needs cuBLAS, from the cuda12 or cuda13 extra")
+    if real.cublasLtGetVersion() < blas.FIRST_WITH_ROW_SCALES:
+        pytest.skip("this cuBLAS has no scales for rows")
+
+    def attribute(number, value):
+        size, written = ctypes.c_size_t(ctypes.sizeof(value)), ctypes.byref(ctypes.c_size_t())
+        blas.check(
+            real.cublasLtMatmulDescGetAttribute(plan.matmul, number, ctypes.byref(value), size, written)
+        )
+        return value.value
+
+    def search():
+        searches.append([attribute(number, ctypes.c_void_p()) for number in (17, 18)])
+        return 1
+
+    plan = blas.Plan(ctypes.c_void_p(), 1500, 64, 96, np.dtype("uint8"), np.dtype("float16"), True, True)
+    monkeypatch.setattr(plan, "find_algorithm", search)
+    monkeypatch.setattr(real, "cublasLtMatmul", lambda *arguments: 0)
+    plan(16, 32, 48, 0, 64, 80, 0, (256, 512))
+    assert searches == [[512, 256]]  # the weight is cuBLAS's A
+    assert [attribute(number, ctypes.c_int()) for number in (31, 32)] == [3, 3]
+
+
+def test_a_card_without_fp8_says_so(monkeypatch):
+    monkeypatch.setattr(Emulator, "arch", 86)
+    monkeypatch.setattr(cuda, "open_device", lambda index: Emulator())
+    with pytest.raises(BackendError, match=r"has no fp8, which needs compute capability 8\.9"):
+        cuda.open_cuda("fp8", "float16", None)
 
 
 def test_cupy_has_every_function_that_is_asked_of_an_array_module():

@@ -42,6 +42,32 @@ def test_every_shape_of_launch(name, arch, processors, monkeypatch):
     check_case(ops, op, **pinned)
 
 
+@pytest.mark.parametrize("arch", [89, 90])
+@pytest.mark.parametrize(
+    ("op", "pinned"),
+    doctor.FP8_CHECKS + [check for check in doctor.CHECKS if check[0] == "attend_to_encoder"],
+)
+def test_fp8_with_scales_in_cublas_and_after_it(op, pinned, arch, emulated, monkeypatch):
+    if not emulated and open_backend("cuda").device.arch < 89:
+        pytest.skip("this card has no fp8")
+    ops = without_fallback("fp8", monkeypatch)
+    if emulated:
+        ops.device.arch = arch
+    check_case(ops, op, **pinned)
+
+
+@pytest.mark.parametrize(("keys", "batch"), [(1, 1), (15, 9), (16, 2), (17, 2), (1500, 1), (33, 70)])
+def test_attention_to_the_encoder_at_the_edges_of_its_tiles(keys, batch, monkeypatch):
+    check_case(
+        without_fallback("float16", monkeypatch),
+        "attend_to_encoder",
+        length=1,
+        heads=2,
+        keys=keys,
+        batch=batch,
+    )
+
+
 @pytest.mark.parametrize("past", [0, 1, 127, 128, 129, 255, 256])
 def test_decode_attention_at_the_edges_of_a_split(past):
     check_case(open_backend("cuda"), "attend", length=1, past=past)

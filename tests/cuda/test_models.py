@@ -88,8 +88,34 @@ def test_rows_refill_and_match_single_runs(tiny):
     assert len({len(row.tokens) for row in batched}) > 1
 
 
-def test_beams_and_samples_share_a_batch(tiny, encoded):
+@pytest.mark.parametrize("dtype", ["float16", "int8", "fp8"])
+def test_a_batch_without_cross_attention_keys_and_values(tiny, dtype, encoded):
+    """A short and a long prefill, then steps from a graph, against the reference's one pass."""
+    if dtype == "fp8" and tiny("whisper").ops.device.arch < 89:
+        pytest.skip("this card has no fp8")
+    model, exact = tiny("whisper", "cuda", dtype), tiny("whisper", "numpy", dtype)
+    model.ops.cross_kv_layer_bytes = 0
+    audio = [exact.ops.round_to_fp8(x) for x in (encoded, encoded[::-1] / 2)]
+    for prompt in (IDS[:3], IDS[:20]):
+        results = model.generate([prompt] * 2, audio, 3, stop_tokens=(), return_logits=True)
+        for result, x in zip(results, audio):
+            assert error(result.logits, exact.logits(prompt + result.tokens[:-1], x)[-3:]) < 0.004
+    caches = model.scheduler.batches.all[0].cache.arrays
+    assert caches.cross is None and caches.encoded.itemsize == (1 if dtype == "fp8" else 2)
+
+
+def test_an_fp8_encoder_is_as_close_to_float32_as_the_references(tiny, encoded):
+    """A last bit can change a rounding to fp8, so two correct encoders differ by a part of its error."""
+    if tiny("whisper").ops.device.arch < 89:
+        pytest.skip("this card has no fp8")
+    got, expected = (tiny("whisper", backend, "fp8").encode(AUDIO) for backend in ("cuda", "cpu"))
+    assert error(got, expected) < error(got, encoded) < 1.05 * error(expected, encoded)
+
+
+@pytest.mark.parametrize("cross_kv_layer_bytes", [None, 0])
+def test_beams_and_samples_share_a_batch(tiny, encoded, cross_kv_layer_bytes):
     def search(model):
+        model.ops.cross_kv_layer_bytes = cross_kv_layer_bytes
         with model.ops.active():
             audio = model.ops.narrow(model.ops.asarray(encoded))
         rules = Rules((300,), timestamps=Timestamps(300, 310))

@@ -15,6 +15,7 @@ import threading
 from contextlib import nullcontext
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from refimpl_backends.cuda.source import program
@@ -113,11 +114,19 @@ class Emulator:
 
         return lambda *launch: self.submit(lambda: run(*launch))
 
-    def matmul(self, x, weight, bias, residual, y):
+    @property
+    def scales_rows(self):
+        return self.arch == 90
+
+    def matmul(self, x, weight, bias, residual, y, scales=None):
         def run():
-            result = x.astype("f") @ weight.astype("f").T
+            a, b = ((m.view(ml_dtypes.float8_e4m3fn) if scales else m).astype("f") for m in (x, weight))
+            result = a @ b.T
+            if scales:
+                result = (result.reshape(-1, len(b)) * scales[0][:, None] * scales[1]).reshape(y.shape)
             y[...] = sum((part.astype("f") for part in (bias, residual) if part is not None), result)
 
+        assert not scales or (self.arch >= 89 and (self.scales_rows or scales[0].size == scales[1].size == 1))
         assert all(part is None or part.flags.c_contiguous for part in (x, weight, bias, residual, y))
         self.submit(run)
 

@@ -48,6 +48,16 @@ inline Half narrow(float f) {
 
 inline u32 pack(float low, float high) { return narrow(low) | u32(narrow(high)) << 16; }
 
+inline u32 pack_e4m3(float low, float high) {
+  auto one = [](float x) {
+    float size = fminf(x < 0 ? -x : x, 448), step = 1.f / 512;
+    u32 bits = 0;
+    while (size >= 16 * step) step *= 2, bits += 8;
+    return x != x ? 127 : bits + u32(rintf(size / step)) + (x < 0) * 128;
+  };
+  return ARCH >= 89 ? one(low) | one(high) << 8 : 0;
+}
+
 inline u32 fma2(u32 a, u32 b, u32 c) {
   auto one = [&](int shift) { return widen(Half(a >> shift)) * widen(Half(b >> shift)) + widen(Half(c >> shift)); };
   return pack(one(0), one(16));

@@ -43,6 +43,40 @@ DEVICE Vec from_int8(u32 first, u32 second) {
   return v;
 }
 
+// Eight weights as halves, from this element on.
+template <bool IS_INT8>
+DEVICE Vec load_weights(const char* weights, i64 index) {
+  if (!IS_INT8) return load(weights + 2 * index);
+  const i64 bytes = *(const i64*)(weights + index);
+  return from_int8(u32(bytes), u32(bytes >> 32));
+}
+
+// c += [low; high] b^T over 32 values of k, of which each lane has the same eight on both sides.
+DEVICE void multiply(float (&c)[4], const Vec& low, const Vec& high, const Vec& b) {
+  mma(c, low.w[0], high.w[0], low.w[1], high.w[1], b.w[0], b.w[1]);
+  mma(c, low.w[2], high.w[2], low.w[3], high.w[3], b.w[2], b.w[3]);
+}
+
+DEVICE i64 to_e4m3(const Floats& x) {
+  i64 bytes = 0;
+  UNROLL for (int i = 0; i < 8; i += 2) bytes |= i64(pack_e4m3(x.f[i], x.f[i + 1])) << 8 * i;
+  return bytes;
+}
+
+// The even or the odd two of four E4M3 bytes, as float16. Only the bits move, so the values are too small
+// by a factor of E4M3_UNIT, which is the difference between the two exponents' biases.
+constexpr float E4M3_UNIT = 256;
+DEVICE u32 from_e4m3(u32 bytes, bool odd) {
+  if (!odd) bytes <<= 8;
+  return (bytes & SIGNS) | (bytes & 0x7f007f00u) >> 1;
+}
+
+DEVICE float widen_e4m3(u32 byte) {
+  const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+  const float size = exponent ? __uint_as_float((exponent + 120) << 23 | mantissa << 20) : mantissa * (1.f / 512);
+  return (byte & 127) == 127 ? __uint_as_float(0x7fffffffu) : byte & 128 ? -size : size;
+}
+
 template <int LANES = 32>
 DEVICE float sum_lanes(float x) {
   UNROLL for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(~0u, x, step);

@@ -16,9 +16,7 @@ KERNEL(128, 1) {
   const i64 id = a.ids ? a.ids[row] : row;
   const float scale = INT8 ? a.scale[id] : 1;
   _Pragma("unroll 4") for (int i = threadIdx.x * 8; i < a.width; i += 128 * 8) {
-    const char* source = a.table + (id * a.width + i) * (INT8 ? 1 : 2);
-    const i64 bytes = INT8 ? *(const i64*)source : 0;
-    Floats y = widen(INT8 ? from_int8(u32(bytes), u32(bytes >> 32)) : load(source));
+    Floats y = widen(load_weights<INT8>(a.table, id * a.width + i));
     const Floats residual = widen(a.residual ? load(a.residual + row * a.width + i) : Vec{});
     UNROLL for (int j = 0; j < 8; j++) y.f[j] = y.f[j] * scale + residual.f[j];
     *(Vec*)(a.y + row * a.width + i) = narrow(y);

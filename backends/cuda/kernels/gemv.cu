@@ -64,10 +64,6 @@ KERNEL(THREADS, 1) {
   }
 
   float product[TILES][4] = {}, moment[TILES][4] = {}, gained[4] = {}, shifted[4] = {};
-  auto multiply = [](float (&c)[4], const Vec& low, const Vec& high, const Vec& b) {
-    mma(c, low.w[0], high.w[0], low.w[1], high.w[1], b.w[0], b.w[1]);
-    mma(c, low.w[2], high.w[2], low.w[3], high.w[3], b.w[2], b.w[3]);
-  };
   const Vec ones = {{ONES, ONES, ONES, ONES}};
   UNROLL for (int step = 0; step < STEPS; step++) {
     const Vec raw[2] = {fetched[step % AHEAD][0], fetched[step % AHEAD][1]};

@@ -34,6 +34,15 @@ DEVICE u32 pack(float low, float high) {
 #endif
 }
 
+// Two E4M3 bytes, rounded to nearest even and stopping at 448. Only cards from Ada on may call it.
+DEVICE u32 pack_e4m3(float low, float high) {
+  unsigned short pair = 0;
+#if ARCH >= 89
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
+  return pair;
+}
+
 // a * b + c on two pairs of halves.
 DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   asm("fma.rn." TYPE "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));

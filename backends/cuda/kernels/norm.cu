@@ -1,8 +1,10 @@
 // LayerNorm or RMSNorm of rows of D values, a warp to a row.
+// With FP8 the result is quantised, with a scale for each row. With no NORM that is all that it does.
 
 struct Args {
   const Half *x, *gain, *shift;
-  Half* y;
+  void* y;
+  float* scale;
   int rows;
   float eps;
 };
@@ -27,9 +29,20 @@ KERNEL(128, 1) {
   const float mean = NORM == LAYER ? sum_lanes(sum) * (1.f / D) : 0;
   each([&](Vec& v, int) { UNROLL for (float value : widen(v).f) squares += (value - mean) * (value - mean); });
   const float spread = rsqrtf(sum_lanes(squares) * (1.f / D) + a.eps);
+  auto normalised = [&](const Vec& v, int i) {
+    Floats y = widen(v), gain = widen(NORM ? load(a.gain + i) : Vec{}), shift = widen(NORM == LAYER ? load(a.shift + i) : Vec{});
+    UNROLL for (int j = 0; NORM && j < 8; j++) y.f[j] = (y.f[j] - mean) * spread * gain.f[j] + shift.f[j];
+    return y;
+  };
+  if (!FP8) return each([&](Vec& v, int i) { *(Vec*)((Half*)a.y + row * D + i) = narrow(normalised(v, i)); });
+
+  float largest = 1e-30f;
+  each([&](Vec& v, int i) { UNROLL for (float value : normalised(v, i).f) largest = fmaxf(largest, fmaxf(value, -value)); });
+  const float scale = max_lanes(largest) / 448;
+  if (start == 0) a.scale[row] = scale;
   each([&](Vec& v, int i) {
-    Floats y = widen(v), gain = widen(load(a.gain + i)), shift = widen(NORM == LAYER ? load(a.shift + i) : Vec{});
-    UNROLL for (int j = 0; j < 8; j++) y.f[j] = (y.f[j] - mean) * spread * gain.f[j] + shift.f[j];
-    *(Vec*)(a.y + row * D + i) = narrow(y);
+    Floats y = normalised(v, i);
+    UNROLL for (float& value : y.f) value /= scale;
+    *(i64*)((char*)a.y + row * D + i) = to_e4m3(y);
   });
 }

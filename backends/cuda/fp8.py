@@ -1,0 +1,74 @@
+"""`dtype="fp8"`: rows are quantised by the norm kernel, and multiplied by cuBLASLt.
+
+No other dtype reaches these kernels, since older cards lack their instructions.
+"""
+
+from typing import Any
+
+from refimpl.reference.arrays import Array
+from refimpl.reference.weights import Activation, Linear, Norm
+
+from .device import Device
+from .launching import ceil_div
+from .matrices import ACTS, NORMS, WIDEST_NORM, MatrixOps, norm_arguments
+
+SHRINK = 2.0**-8  # on both sides of an unscaled product, so that 8,192 times 448 squared fits float16
+
+
+class Fp8Ops(MatrixOps):
+    def __init__(self, device: Device, dtype: str | None, half: str) -> None:
+        super().__init__(device, dtype, half)
+        with self.active():
+            self.shrink = self.xp.full(1, SHRINK, self.wide)
+
+    def convert_fp8(self, x: Array, dtype: Any) -> Array:
+        """uint8 stands for E4M3, on either side."""
+        x, y = self.xp.ascontiguousarray(x), self.xp.empty(x.shape, dtype)
+        launch = self.kernel("convert_fp8", FROM_FP8=x.itemsize == 1, TO_FP8=y.itemsize == 1)
+        launch((ceil_div(x.size, 2048), 1, 1), 256, x=x, y=y, size=x.size)
+        return y
+
+    def round_to_fp8(self, x: Array) -> Array:
+        if x.size % 8 or self.storage != "fp8":
+            return self.reference.round_to_fp8(x)
+        return self.convert_fp8(self.tidy(x), self.dtype)
+
+    def project(
+        self,
+        x: Array,
+        norm: Norm | None,
+        w: Linear,
+        act: Activation | None,
+        residual: Array | None,
+        dtype: Any,
+    ) -> Array:
+        if w.weight.dtype != "uint8":
+            return super().project(x, norm, w, act, residual, dtype)
+        (outputs, inputs), xp = w.weight.shape, self.xp
+        covered = self.storage == "fp8" and inputs % 16 == outputs % 16 == 0 and inputs <= WIDEST_NORM
+        if not covered or act == "swiglu" or (act and residual is not None) or dtype != self.dtype:
+            y = self.reference.linear(x if norm is None else self.norm(x, norm), w, act, residual)
+            return y.astype(dtype, copy=False)
+        assert w.scale is not None
+        rows, residual = x.size // inputs, self.tidy(residual)
+        bits, scale = xp.empty(x.shape, "uint8"), xp.empty(rows, self.wide)
+        launch = self.kernel("norm", D=inputs, NORM=NORMS[type(norm)], FP8=True)
+        launch(
+            (ceil_div(rows, 4), 1, 1),
+            128,
+            x=self.tidy(x),
+            y=bits,
+            scale=scale,
+            rows=rows,
+            **norm_arguments(norm),
+        )
+        y = xp.empty((*x.shape[:-1], outputs), dtype)
+        if self.device.scales_rows:
+            self.device.matmul(bits, w.weight, w.bias, residual, y, (scale, w.scale))
+            return self.activated(y, act)
+        self.device.matmul(bits, w.weight, None, None, y, (self.shrink, self.shrink))
+        self.kernel("rescale", ACT=ACTS[act])(
+            (rows, 1, 1), 128, y=y, bias=w.bias, residual=residual,
+            row_scale=scale, column_scale=w.scale, width=outputs, factor=SHRINK**-2,
+        )  # fmt: skip
+        return y
