@@ -1,9 +1,9 @@
-"""The CPU table: refimpl beside its peers, each as a whole process, on an otherwise idle Linux machine.
+"""The CPU tables: refimpl beside its peers, each as a whole process, on an otherwise idle Linux machine.
 
-    python benchmarks/cpu.py AUDIO... [--sizes base small] [--auristream FOLDER]
+    python benchmarks/cpu.py FOLDER/test [--sizes base small] [--minutes 1 4 20] [--decoding]
 
-AUDIO is English speech: a 16 kHz mono file, or a folder whose manifest.tsv lists files to join into one.
-Needs the `bench` extra. Times are the best of --repeats runs, taken in turn.
+FOLDER is from whisper_recordings.py; nothing is tuned on its test half. Times are the best of --repeats
+runs, taken in turn. Needs the `bench` extra.
 """
 
 import argparse
@@ -17,10 +17,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import soundfile
 from threadpoolctl import threadpool_info
-from whisper_parity import long_file
+from whisper_accuracy import errors
 
+from refimpl.families import published_sizes
+
+RATE = 16000
 PEERS = Path(__file__).parent / "peers"
 PEER = PEERS / "on_cpu.py"
 LIBRARIES = ("numpy", "torch", "transformers", "openai-whisper", "faster-whisper", "ctranslate2")
@@ -37,13 +41,13 @@ def run(*arguments, offline=True):
     """Timed runs are offline, so that nobody waits for the hub."""
     command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
     environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if offline else {})
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=output, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
-        output.seek(0), errors.seek(0)
+        output.seek(0), log.seek(0)
         if status:
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
         return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output.read())
 
 
@@ -54,38 +58,84 @@ def transcribers(size, converted, audio):
         "openai-whisper": [PEERS / "openai_whisper.py", size, audio, '{"language": "en"}'],
         "transformers": [PEER, "transformers", size, audio],
         "faster-whisper": [PEER, "faster_whisper", converted, audio],
-        "faster-whisper, batched": [PEER, "faster_whisper", converted, audio, "batched"],
+        "faster-whisper-batched": [PEER, "faster_whisper", converted, audio, "batched"],
     }
 
 
-def one_file(path, scratch):
-    if not path.is_dir():
-        return path
-    soundfile.write(joined := scratch / f"{path.name}.wav", long_file(path)[0], 16000)
-    return joined
+def recording(folder, minutes, path):
+    """English utterances of the folder, shuffled and joined by short pauses. Returns them as turns."""
+    manifest, random = json.loads((folder / "manifest.json").read_text()), np.random.default_rng(0)
+    utterances = {}
+    for entry in (entry for entry in manifest if entry["set"] in ("read", "telephone")):
+        samples = soundfile.read(folder / entry["file"], dtype="float32")[0]
+        for turn in entry["turns"]:
+            utterances[turn["text"]] = samples[round(turn["start"] * RATE) : round(turn["end"] * RATE)], turn
+    parts, turns, pool = [], [], list(utterances.values())
+    while sum(map(len, parts)) < (60 * minutes - 3) * RATE:
+        for samples, turn in (pool[i] for i in random.permutation(len(pool))):
+            if sum(map(len, parts)) + len(samples) <= 60 * minutes * RATE:
+                parts += [samples, np.zeros(RATE // 5)]
+                turns.append(turn)
+    soundfile.write(path, np.concatenate(parts)[: round(60 * minutes * RATE)], RATE)
+    return turns
+
+
+def matmul_rate():
+    """BLAS's best FLOP/s in float32, on all the cores."""
+    a, times = np.ones((3072, 3072), np.float32), []
+    for _ in range(5):
+        start = time.perf_counter()
+        a @ a
+        times.append(time.perf_counter() - start)
+    return 2 * len(a) ** 3 / min(times)
+
+
+def least_flops(size, seconds, tokens):
+    """The arithmetic of full windows that are each encoded once, and of tokens that are each decoded once."""
+    config = published_sizes()[size][0]
+    width, encoder, decoder = (config[key] for key in ("d_model", "encoder_layers", "decoder_layers"))
+    window = 2 * 1500 * width * ((3 + 12 * encoder + 2 * decoder) * width + 2 * encoder * 1500)
+    token = 2 * width * (decoder * (14 * width + 2 * 1500) + config["vocab_size"])
+    return seconds / 30 * window + tokens * token
 
 
 def table(*columns):
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
 
-def transcription(args, scratch):
-    table("Model", "Audio", "Program", "Seconds", "CPU seconds", "Peak MiB", "Words", "refimpl's speed-up")
-    recordings = [one_file(path, scratch) for path in args.audio]
+def prepare(size, converted):
+    """Download and convert, which is not timed. One short run fetches whatever else refimpl needs."""
+    if not converted.exists():
+        run(PEER, "convert", size, converted, offline=False)
+    run(
+        "-c", f"import numpy, refimpl; refimpl.load({size!r}, 'cpu').transcribe(numpy.ones(9))", offline=False
+    )
+
+
+def transcription(args):
+    args.cache.mkdir(parents=True, exist_ok=True)
+    files = [args.cache / f"{minutes:g}-minutes.wav" for minutes in args.minutes]
+    references = [recording(args.folder, *pair) for pair in zip(args.minutes, files)]
+    rate = matmul_rate()
+    print(f"matmul: {rate / 1e9:.0f} GFLOP/s")
+    columns = "Seconds", "CPU seconds", "Peak MiB", "WER, %", "Of the matmul rate", "refimpl's speed-up"
+    table("Model", "Audio, s", "Program", *columns)
     for size in args.sizes:
-        run(PEER, "convert", size, scratch / size, offline=False)  # which also downloads it
-        run("-c", f"import refimpl; refimpl.load({size!r}, 'cpu')", offline=False)
-        for audio in recordings:
-            commands = transcribers(size, scratch / size, audio)
-            names = [name for name in commands if name == "refimpl" or name.startswith(tuple(args.peers))]
+        prepare(size, converted := args.cache / f"ctranslate2-{size}")
+        for audio, turns in zip(files, references):
+            commands, duration = transcribers(size, converted, audio), soundfile.info(audio).duration
+            names = ["refimpl", *args.peers]
             rounds = [{name: run(*commands[name]) for name in names} for _ in range(args.repeats)]
             best = {name: min(runs[name] for runs in rounds) for name in names}
+            tokens = sum(len(segment["tokens"]) for segment in json.loads(best["refimpl"].output)["segments"])
             for name, (seconds, cpu_seconds, mebibytes, output) in best.items():
                 result = json.loads(output)
-                words = len((result["text"] if isinstance(result, dict) else result).split())
+                text = result["text"] if isinstance(result, dict) else result
+                wrong, words = errors({"set": "", "turns": turns}, [{"text": text}])
+                share = least_flops(size, duration, tokens) / seconds / rate
                 print(
-                    f"| {size} | {audio.name}, {soundfile.info(audio).duration:.0f} s | {name} "
-                    f"| {seconds:.2f} | {cpu_seconds:.2f} | {mebibytes:.0f} | {words} "
+                    f"| {size} | {duration:.0f} | {name} | {seconds:.2f} | {cpu_seconds:.2f} "
+                    f"| {mebibytes:.0f} | {100 * wrong / words:.1f} | {share:.0%} "
                     f"| {seconds / best['refimpl'].seconds:.2f} |",
                     flush=True,
                 )
@@ -106,24 +156,25 @@ def decoding(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("audio", nargs="*", type=Path)
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 4, 20])
     parser.add_argument("--sizes", nargs="+", default=["base", "small"])
-    peers = ["openai-whisper", "transformers", "faster-whisper"]
-    parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
+    peers = ["openai-whisper", "faster-whisper-batched", "faster-whisper", "transformers"]
+    parser.add_argument("--peers", nargs="*", default=peers[:2], choices=peers)
+    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "refimpl-benchmarks")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--auristream", type=Path, help="a package folder with the authors' code")
-    parser.add_argument("--no-decoding", action="store_true", help="leave out the tokens/s table")
+    parser.add_argument("--decoding", action="store_true", help="add the tokens/s table")
     args = parser.parse_args()
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     print(names[0].partition(": ")[2] if names else "CPU", f"with {len(os.sched_getaffinity(0))} cores")
     for blas in threadpool_info():  # OPENBLAS_CORETYPE can hold numpy, alone, to an older kernel
         print(f"{blas['internal_api']}: {blas.get('architecture')} kernels, {blas['num_threads']} threads")
     print(", ".join(f"{name} {version(name)}" for name in LIBRARIES))
-    if args.audio:
-        with tempfile.TemporaryDirectory() as scratch:
-            transcription(args, Path(scratch))
-    if not args.no_decoding:
+    if args.folder:
+        transcription(args)
+    if args.decoding:
         decoding(args)
 
 

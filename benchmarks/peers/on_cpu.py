@@ -1,7 +1,7 @@
 """The processes that benchmarks/cpu.py times: on_cpu.py FUNCTION ARGUMENT...
 
-Each imports only what it needs, as a user's script would. All are float32 and greedy, and transcribe
-English with timestamps.
+Each imports only what it needs, as a user's script would. All are float32 and greedy, and are told that
+the speech is English. Batched faster-whisper, by its own default, decodes no timestamps.
 """
 
 import json
@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 PROMPT, NEW_TOKENS = list(range(100, 164)), 128
-GREEDY = {"language": "en", "beam_size": 1, "best_of": 1, "without_timestamps": False}  # for faster-whisper
+GREEDY = {"language": "en", "beam_size": 1, "best_of": 1}  # for faster-whisper
 
 
 def transformers(size, path):
