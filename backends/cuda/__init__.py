@@ -12,6 +12,7 @@ from .plain import CupyOps
 from .vad import RecurrenceOps
 
 OLDEST, OLDEST_WITH_FP8 = 75, 89  # the T4, and Ada
+FP8_NVRTC = (12, 4)  # 12.0 lacks Ada's conversion instruction
 BLACKWELL, BLACKWELL_NVRTC = 100, (12, 8)
 # The two CuPys overwrite each other's files, and CUDA 13's libraries are loaded in preference to 12's.
 CONFLICTS = {
@@ -71,6 +72,8 @@ def open_cuda(dtype: str | None, half: str, card: int | None) -> Ops:
             f"the {device.label} has no fp8, which needs compute capability 8.9 (L4, RTX 40, H100) or later; "
             "use dtype int8 or float16"
         )
+    if dtype == "fp8" and device.nvrtc < FP8_NVRTC:
+        raise BackendError("fp8 needs NVRTC 12.4 or later; run `pip install -U nvidia-cuda-nvrtc-cu12`")
     if device.arch < 80:
         if dtype == "bfloat16":
             raise BackendError(f"the {device.label} has no bfloat16; use dtype float16")

@@ -106,10 +106,14 @@ def test_cublas_takes_the_description_of_an_fp8_matmul(monkeypatch):
     assert [attribute(number, ctypes.c_int()) for number in (31, 32)] == [3, 3]
 
 
-def test_a_card_without_fp8_says_so(monkeypatch):
-    monkeypatch.setattr(Emulator, "arch", 86)
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("arch", 86, "has no fp8, .* capability 8.9"), ("nvrtc", (12, 0), "NVRTC 12.4")],
+)
+def test_what_fp8_lacks_is_named(monkeypatch, name, value, message):
+    monkeypatch.setattr(Emulator, name, value)
     monkeypatch.setattr(cuda, "open_device", lambda index: Emulator())
-    with pytest.raises(BackendError, match=r"has no fp8, which needs compute capability 8\.9"):
+    with pytest.raises(BackendError, match=message):
         cuda.open_cuda("fp8", "float16", None)
 
 
