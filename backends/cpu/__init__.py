@@ -13,10 +13,6 @@ from refimpl.reference.weights import KV, Activation, LayerNorm, Linear, RMSNorm
 from . import attention, choice, elementwise, linear, vad
 from .threads import pool
 
-# glibc keeps free memory up to twice the largest block, of 32 MiB at most, that it has seen freed. Without
-# this one, it gives each layer's activations back to the system, and the next layer faults them in again.
-np.empty(31 << 20, np.uint8)
-
 
 class CpuOps(Ops):
     name = "cpu"

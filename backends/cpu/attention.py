@@ -6,13 +6,16 @@ the same keys (a group of heads, the beams of one window) go through them togeth
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import introspect
 
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import KV
 
+from .buffers import empty
 from .elementwise import REFERENCE
 from .linear import SMALL, has_small_kernels
 from .threads import pool, spans
@@ -28,6 +31,13 @@ class Tile(NamedTuple):
     slots: slice
     heads: slice  # key heads
     times: slice
+
+
+@cache
+def has_fast_exp2() -> bool:
+    """With AVX-512, numpy's exp2 takes half the time of its exp. Without, it is not vectorised at all."""
+    loops = introspect.opt_func_info("^exp2$", "float32").get("exp2", {})
+    return any(not loop["current"].startswith("baseline") for loop in loops.values())
 
 
 def runs(slots: list[int], most: int) -> Iterator[tuple[list[int], slice]]:
@@ -66,7 +76,7 @@ def product(a: Array, b: Array) -> Array:  # [...,M,N] @ [...,N,P]
     """For a few rows, matrix-vector products beat a matmul that repacks b."""
     rows, plain = a.shape[-2], b.strides[-1] == b.itemsize
     if not 1 < rows <= 6 or (plain and rows * math.prod(b.shape[-2:]) <= SMALL and has_small_kernels()):
-        return a @ b
+        return np.matmul(a, b, out=empty((*a.shape[:-1], b.shape[-1]), a.dtype))
     return (a[..., None, :] @ b[..., None, :, :])[..., 0, :]
 
 
@@ -79,13 +89,15 @@ def attend(q: Array, kv: KV, pos: Array | None, out: Array, block: Tile) -> None
     q = q.reshape(len(k), -1, *q.shape[2:]).swapaxes(1, 2)  # [slots, K, rows and times, H/K, d]
 
     def weigh(shifted: bool) -> tuple[Array, Array]:
-        scores = product(q.reshape(*q.shape[:2], -1, q.shape[-1]), k.transpose(0, 2, 3, 1))
+        base_two = has_fast_exp2() and not shifted  # large scores would lose bits in the change of base
+        queries = (q * math.log2(math.e) if base_two else q).reshape(*q.shape[:2], -1, q.shape[-1])
+        scores = product(queries, k.transpose(0, 2, 3, 1))
         if at is not None and (common := int(at.min()) + 1) < k.shape[1]:
             hidden = np.arange(common, k.shape[1]) > at.reshape(len(k), 1, -1, 1, 1)
             np.copyto(scores.reshape(*q.shape[:-1], -1)[..., common:], -np.inf, where=hidden)
         if shifted:
             scores -= scores.max(axis=-1, keepdims=True)
-        return np.exp(scores, out=scores), scores @ np.ones(k.shape[1], q.dtype)
+        return (np.exp2 if base_two else np.exp)(scores, out=scores), scores @ np.ones(k.shape[1], q.dtype)
 
     # A softmax subtracts its maximum only to keep exp in range, which the sums show that it nearly always is.
     with np.errstate(over="ignore", invalid="ignore"):
@@ -104,7 +116,7 @@ def attention(q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,
         pos = np.broadcast_to(pos, (batch, length))
     blocks = plan(q, kv, kv.k.shape[1] if pos is None else int(pos.max()) + 1)
     grouped = q.reshape(batch, length, kv.k.shape[2], -1, size)
-    out = np.empty(grouped.shape, q.dtype)
+    out = empty(grouped.shape, q.dtype)
     pool.each(lambda block: attend(grouped, kv, pos, out, block), blocks)
     return out.reshape(batch, length, -1)
 

@@ -8,6 +8,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.quantization import from_e4m3
 from refimpl.reference.weights import Activation, LayerNorm, Norm
 
+from .buffers import empty
 from .threads import pool, spans
 
 REFERENCE = Ops()
@@ -78,7 +79,7 @@ def normalise(x: Array, w: Norm, out: Array) -> None:  # [N,D]
 
 def norm(x: Array, w: Norm) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    out = np.empty(rows.shape, x.dtype)
+    out = empty(rows.shape, x.dtype)
     if x.size <= PIECE:
         normalise(rows, w, out)
     else:
@@ -110,7 +111,7 @@ def widen(x: Array, out: Array) -> Array:
 
 def fp8_rows(x: Array) -> Array:  # [N,D]
     """Each row as the reference quantises it. Adding a large power of two, then taking it away, rounds."""
-    out = np.empty_like(x)
+    out = empty(x.shape, x.dtype)
 
     def round_rows(part: slice) -> None:
         y = x[part].astype(np.float32)

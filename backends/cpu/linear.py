@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Activation, Linear
 
+from .buffers import empty
 from .elementwise import PIECE, activate, fp8_rows, widen
 from .threads import blas, pool, shares, spans
 
@@ -39,8 +40,9 @@ def gemv(x: Array, weight: Array, out: Array) -> None:  # [N,in], [out,in] -> [N
     small, block = bool(fits) and has_small_kernels(), max(fits, default=8)
     whole = len(weight) // block * block if small or count <= 8 else 0
     stack = weight[:whole].reshape(-1, block, inputs)
-    if whole and small:
-        out[:, :whole] = (stack @ x.T).reshape(whole, count).T
+    if whole and small:  # BLAS vectorises along the inputs, or along the rows if those fill its registers
+        columns = np.ascontiguousarray(x.T) if 10 < count <= 32 else x.T
+        out[:, :whole] = (stack @ columns).reshape(whole, count).T
     elif whole:  # a matrix-vector product for each row, while the block is in the cache
         out[:, :whole] = (stack[:, None] @ x[:, :, None]).swapaxes(0, 1).reshape(count, whole)
     if whole < len(weight):
@@ -54,7 +56,7 @@ def gemm(x: Array, weight: Array, out: Array) -> None:
 def blocks(weight: Array, most: int, dtype: DTypeLike) -> Iterator[tuple[slice, Array]]:
     """Some rows at a time, with room to widen them in. It is the same memory every time."""
     step = max(most // weight.shape[1] // 8, 1) * 8
-    buffer = np.empty((min(step, len(weight)), weight.shape[1]), dtype)
+    buffer = empty((min(step, len(weight)), weight.shape[1]), dtype)
     for start in range(0, len(weight), step):
         yield slice(start, start + step), buffer[: len(weight) - start]
 
@@ -103,8 +105,8 @@ def linear(x: Array, w: Linear, act: Activation | None, residual: Array | None) 
     lead, outputs = x.shape[:-1], len(w.weight)
     x = np.ascontiguousarray(x.reshape(-1, x.shape[-1]))
     x = fp8_rows(x) if w.weight.dtype == np.uint8 else x
-    y = np.empty((len(x), outputs), x.dtype)
-    out = np.empty((len(x), outputs // 2), x.dtype) if act == "swiglu" else y
+    y = empty((len(x), outputs), x.dtype)
+    out = empty((len(x), outputs // 2), x.dtype) if act == "swiglu" else y
     shape = (*lead, out.shape[1])
     if residual is not None:
         residual = (residual if residual.shape == shape else np.broadcast_to(residual, shape)).reshape(

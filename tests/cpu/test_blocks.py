@@ -12,7 +12,7 @@ from refimpl.engine.rows import FIELDS, unpack
 from refimpl.reference.quantization import quantize
 from refimpl.reference.sampling import Rules
 from refimpl.reference.weights import KV, LayerNorm, Linear, RMSNorm
-from refimpl_backends.cpu import CpuOps, elementwise, linear, threads
+from refimpl_backends.cpu import CpuOps, buffers, elementwise, linear, threads
 
 EXACT = Ops("float64")
 
@@ -129,10 +129,20 @@ def test_gelu_is_the_erf_form_to_within_rounding():
 
 @pytest.mark.parametrize("top_k", [None, 1, 50])
 @pytest.mark.parametrize("top_p", [None, 0.0, 0.37, 0.95])
-def test_draws_and_runners_are_the_references_even_among_ties(top_k, top_p):
+def test_draws_and_beam_candidates_are_the_references_even_among_ties(top_k, top_p):
     logits = np.round(2 * normal(60, 3000))
     logits[:, ::7], logits[0, 3:] = -np.inf, -np.inf
     rows, rules = unpack(np.zeros((FIELDS + 1, 60), np.int32)), Rules(top_k=top_k, top_p=top_p)
     rows.seed[:], rows.temperature[:] = np.arange(60), np.arange(60) % 4 / 2
-    assert np.array_equal(CpuOps().pick(logits, rows, rules), Ops().pick(logits, rows, rules))
-    assert np.array_equal(CpuOps().best(logits, 6), Ops().best(logits, 6))
+    assert np.array_equal(CpuOps().sample(logits, rows, rules), Ops().sample(logits, rows, rules))
+    assert np.array_equal(CpuOps().beam_candidates(logits, 6), Ops().beam_candidates(logits, 6))
+
+
+def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
+    first = buffers.empty((600, 1000), np.float32)
+    address, view = first.ctypes.data, first.T[5:].view(np.int32)
+    del first
+    second = buffers.empty((600, 1000), np.float32)
+    assert address % 64 == 0 and second.flags.writeable and not np.shares_memory(view, second)
+    del view
+    assert buffers.empty((300, 1001), np.float64).ctypes.data == address
