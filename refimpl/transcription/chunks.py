@@ -14,7 +14,7 @@ from ..reference.arrays import Array
 from ..reference.mel import HOP, RATE
 
 SPEECH = 0.4  # the VAD's probability above which a frame is decoded
-ONSET = 0.75  # if it passes this somewhere between two long pauses
+ONSET, ISOLATED = 0.75, 200  # but a sound with this many frames of pause on each side must pass the onset
 SURE_SPEECH = 0.9  # music and room sound rarely reach this
 LONG_PAUSE = 100  # frames; a longer pause is taken out,
 PADDING = 30  # except for this many frames on each side
@@ -72,11 +72,12 @@ class Chunk:
         return int(self.frames[start]) / 100, end
 
     def without_long_pauses(self) -> "Chunk":
+        """And without faint, isolated sounds. The last sound stays, since it may not have ended."""
         keep = np.ones(len(self), bool)
         for start, stop in runs(self.speech <= SPEECH, LONG_PAUSE):
             keep[start + PADDING : stop - PADDING] = False
         rest, keep = self[keep], keep[keep]
-        for start, stop in pairwise([0, *rest.joins]):
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(rest.frames) > ISOLATED) + 1]):
             keep[start:stop] = rest.speech[start:stop].max() > ONSET
         return rest[keep]
 
@@ -106,7 +107,7 @@ class Chunk:
             # An early cut wastes part of a window, except for the room that the last one would leave anyway.
             spare = ended * (-length % longest) / ((length - 1) // longest)
             wasted = np.maximum(longest - spare - np.arange(first, last + 1), 0) / 100
-            at = rest.best_pause(first, last, 2 * wasted + (wasted / 3) ** 3)
+            at = rest.best_pause(first, last, 4 * wasted + (wasted / 2) ** 3)
             chunks.append(rest[:at].trimmed())
             rest = rest[at:]
         return chunks, rest

@@ -19,7 +19,7 @@ from ..errors import BackendError
 from ..reference.mel import HOP, RATE, WINDOW_FRAMES
 from ..transcript import Event, Progress, Segment, Transcript
 from .activity import CHANNELS, WINDOW, scan
-from .chunks import PADDING, SPEECH, Chunk, runs
+from .chunks import SPEECH, Chunk, runs
 
 BLOCK = 12 * WINDOW  # frames that one task scans
 LONGEST_PAUSE = 6000  # frames after which a chunk waits for no more speech
@@ -66,10 +66,11 @@ class Track:
         if not (self.has_speech or self.rest.channel is None or (block.speech > SPEECH).any()):
             return
         chunks, rest = (self.rest + block).without_long_pauses().cut(longest, ended)
-        pauses = [
-            (a, b) for a, b in runs(rest.speech <= SPEECH) if rest.frames[b - 1] - rest.frames[a] >= pause
-        ]
-        at = len(rest) if ended else max([0, *(min(a + PADDING, (a + b) // 2) for a, b in pauses)])
+        at = len(rest)
+        if not ended:
+            pauses = runs(rest.quiet) if len(rest) else []
+            start, at = max([(0, 0), *((a, b) for a, b in pauses if np.ptp(rest.frames[a:b]) >= pause)])
+            rest.speech[start:at], at = 0, (start + at) // 2
         self.pending += [Pending(chunk) for chunk in [*chunks, rest[:at].trimmed()] if len(chunk)]
         self.rest = rest[at:]
         self.has_speech |= bool(self.pending) or bool(len(self.rest.trimmed()))

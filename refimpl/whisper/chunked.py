@@ -14,7 +14,7 @@ import numpy as np
 from ..engine import Work
 from ..reference.arrays import Array
 from ..transcript import Segment, Transcript
-from ..transcription.chunks import SURE_SPEECH, Chunk
+from ..transcription.chunks import ONSET, SURE_SPEECH, Chunk
 from ..transcription.languages import CODES
 from ..transcription.longform import Transcription
 from . import language
@@ -78,7 +78,7 @@ class Chunked(Transcription):
             self.heard[index] += len(chunk) * p[index] ** 2
             code = CODES[index]
         result = yield from self.decode(chunk, encoded, code, history)
-        if not result.tokens or (result.silent(self.options) and self.sure(chunk).sum() < SENTENCE):
+        if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []
         return (yield from self.checked(chunk, encoded, result))
 
@@ -86,13 +86,14 @@ class Chunked(Transcription):
         return (chunk.speech > SURE_SPEECH) & ~chunk.quiet & self.has_vad
 
     def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
-        """Temperature fallback could drop real repetitions, and is wasted on music. If all fail, the best."""
-        options, results = self.options, list[DecodingResult]()
+        """Temperature fallback, unless it would be wasted on music or cutting will do better."""
+        options, results, speech = self.options, list[DecodingResult](), self.sure(chunk).sum()
         for n in range(len(options.temperature)):
             result = yield from self.decoding.decode(encoded, int(chunk.frames[0]), code, history, n)
-            if not result.needs_fallback(options) or (self.has_vad and self.sure(chunk).sum() < SENTENCE):
+            miscounted = result.repetitive(options) or 100 * len(result.tokens) < speech
+            if not result.needs_fallback(options) or (self.has_vad and speech < SENTENCE):
                 return result
-            if result.repetitive(options) and (result.stopped or len(chunk.phrases) > 1):
+            if miscounted and (result.stopped or len(chunk.phrases) > 1):
                 return result
             results.append(result)
             history = () if result.repetitive(options) else history  # it may have fed the loop
@@ -100,33 +101,28 @@ class Chunked(Transcription):
 
     def checked(self, chunk: Chunk, encoded: Array, result: DecodingResult) -> Work[list[Segment]]:
         decoding, options, tokens, sure = self.decoding, self.options, result.tokens, self.sure(chunk)
-        mend = len(chunk.phrases) > 1 and not (result.unsure(options) or options.prefix or options.sample_len)
-        mend &= sure.sum() >= WORD or not self.has_vad
         names = [decoding.tokenizer.to_bytes([token]).lower().strip(b" .,?!-") for token in tokens]
         worded = np.flatnonzero(list(map(len, names)))  # the tokens that are more than punctuation
-        copies = repetitions([names[i] for i in worded])
-        if not mend and not result.stopped and result.repetitive(options) and (copies > 1).any():
+        copies = repetitions([names[i] for i in worded]) * (options.compression_ratio_threshold is not None)
+        # Without a VAD, the text shows whether there is speech, and only its end can be known to be missing.
+        speech = sure if self.has_vad else ~chunk.quiet & (not result.stopped)
+        divisible = len(chunk.phrases) > 1 and (sure.sum() >= WORD or not self.has_vad)
+        divisible &= not (result.silent(options) or options.prefix or options.sample_len)
+        if not divisible and not result.stopped and result.repetitive(options) and copies.any():
             end = np.flatnonzero(copies[: copies.argmax()] == 1)[-1] + 1  # of the loop's first turn
             tokens, worded = tokens[: worded[end]], worded[:end]
         spans = pairwise([0, *chunk.joins, len(chunk)] if options.no_speech_threshold is not None else [])
-        doubtful = [(a, b) for a, b in spans if sure[a:b].sum() < WORD]
+        doubtful = [(a, b) for a, b in spans if sure[a:b].sum() < WORD or result.silent(options)]
 
         prompt = decoding.sot_sequence(result.language) + decoding.prefix
         forced = Forced(encoded, prompt, tokens, len(chunk), options.word_timestamps or bool(doubtful))
         logprobs, attention = yield decoding.batched(decoding.passes.teacher_force, forced)
         frames = token_frames(attention.sum(axis=0)[len(prompt) - 1 : -1])
-
-        keep, repeats, skipped = (
-            np.ones(len(chunk), bool),
-            list[tuple[int, int]](),
-            np.zeros(len(chunk), bool),
-        )
-        if mend:
-            speech = sure if self.has_vad else ~chunk.quiet & (not result.stopped)
-            limited = options.compression_ratio_threshold is not None
-            repeats, skipped = faults(chunk, frames[worded], copies * limited, speech)
+        keep = np.ones(len(chunk), bool)
+        repeats, skipped = faults(chunk, frames[worded], copies, speech) if divisible else ([], ~keep)
         for start, stop in repeats:
             keep[start:stop] = False
+
         owners = [(a, b, (frames >= a) & (frames < b) & keep[frames]) for a, b in doubtful]
         if owners := [(a, b, own) for a, b, own in owners if own[worded].any()]:
             # What Whisper says over music, it says over silence too. This holds even for turbo, whose
@@ -134,11 +130,12 @@ class Chunked(Transcription):
             forced = forced._replace(encoded=(yield from decoding.silence()))
             gains = logprobs - (yield decoding.batched(decoding.passes.teacher_force, forced))[0]
             real = np.ones(len(chunk), bool)
-            for a, b, own in owners:
-                real[a:b] = gains[own].sum() > PROOF + (b - a) / 200
+            for start, stop, own in owners:
+                real[start:stop] = gains[own].sum() > PROOF + (stop - start) / 200
             if not real.all() and sure[real].sum() >= WORD:  # a real word may have been aligned there
                 return (yield from self.segments(chunk[real], code=result.language))
             keep &= real
+
         found = segments_of(decoding, chunk, result, frames, logprobs, keep & ~skipped)
         for start, stop in repeats:
             found += yield from self.segments(chunk[start:stop], code=result.language)
@@ -166,6 +163,8 @@ def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[l
             goes_on = before == copies[own[0]] > 0 and repeats[-1][1] == start  # the same copy
             repeats.append((repeats.pop()[0] if goes_on else start, stop))
             before = copies[own[-1]]
+        elif repeats and repeats[-1][1] == start and not len(own) and chunk.speech[start:stop].max() > ONSET:
+            repeats.append((start, stop))  # a faint copy
         elif np.diff(elapsed[[start, *frames[own], stop]]).max() > (SENTENCE if len(own) else WORD):
             skipped[start:stop] = True
     if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
