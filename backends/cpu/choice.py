@@ -84,4 +84,5 @@ def beam_candidates(logprobs: Array, n: int) -> tuple[Array, Array]:  # [B,V] ->
     for row in logprobs:
         ids = leaders(row, n)
         found.append(ids[np.argsort(-row[ids], kind="stable")[:n]])
-    return np.array(found), np.take_along_axis(logprobs, np.array(found), axis=-1)
+    values = np.take_along_axis(logprobs, np.array(found), axis=-1)
+    return np.where(values == -np.inf, 0, found), values  # as in the reference, once no token is left
