@@ -1,6 +1,7 @@
 """The PyTorch side of benchmarks/gpu.py: one model and batch size in a process of its own.
 
-`serve` warms up, compiling where it can, prints "ready", waits for a line, then prints its times as JSON.
+`serve` warms up, compiling where it can, prints "ready", waits for a line, then prints its times as JSON:
+for each set-up, the seconds by the number of tokens.
 The mel is computed on the card too, which transformers' own processor does not do by default.
 """
 
@@ -100,9 +101,9 @@ def whisper_runs(model, config, batch, tokens):
         assert len(result[0]) == len(prompt) + tokens
 
     return {
-        (setup, name): lambda setup=setup, used=used: run(setup, used)
+        (setup + note, tokens): lambda setup=setup, used=used: run(setup, used)
         for setup in SETUPS
-        for name, used in [("whole", processors), ("without_rules", [])]
+        for note, used in [("", processors), (" without timestamp rules", [])]
     }
 
 
@@ -122,9 +123,9 @@ def voxtral(config, batch, tokens, _):
         assert len(result[0]) == len(prompt) + count
 
     return {
-        (setup, name): lambda setup=setup, count=count: run(setup, count)
+        (setup, count): lambda setup=setup, count=count: run(setup, count)
         for setup in SETUPS
-        for name, count in [("whole", tokens), ("first", 1)]
+        for count in (tokens, 1)
     }
 
 
@@ -144,8 +145,8 @@ def auristream(config, batch, tokens, folder):
         return output.last_hidden_state.float().cpu().numpy()
 
     return {
-        ("authors", "whole"): lambda: run(tokens),
-        ("authors", "first"): lambda: run(1),
+        ("authors", tokens): lambda: run(tokens),
+        ("authors", 1): lambda: run(1),
         ("authors", "states"): states,
     }
 
@@ -165,8 +166,8 @@ def serve(size, batch, tokens, authors_folder=None):
     transformers.logging.set_verbosity_error()
     config, start = published_sizes()[size][0], time.perf_counter()
     jobs = globals()[config["model_type"].lower()](config, int(batch), int(tokens), authors_folder)
-    for (setup, name), work in jobs.items():
-        for _ in range({"without_rules": 0}.get(name, 2 if setup == "compiled" else 1)):
+    for (setup, _), work in jobs.items():
+        for _ in range({"compiled": 2, "sdpa": 1, "authors": 1}.get(setup, 0)):
             work()
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
@@ -186,23 +187,29 @@ def cold(folder):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
         folder, dtype=torch.float16, device_map=DEVICE
     )
-    whisper_runs(model, published_sizes()["turbo"][0], 1, whisper_bench.TOKENS)["sdpa", "whole"]()
+    whisper_runs(model, published_sizes()["turbo"][0], 1, whisper_bench.TOKENS)[
+        "sdpa", whisper_bench.TOKENS
+    ]()
 
 
-def prepare(folder):
-    """Save turbo with random weights, and print the card's ceilings."""
+def save(folder):
     random_whisper(published_sizes()["turbo"][0]).save_pretrained(folder)
-    a, b = (torch.randn(8192, 8192, device=DEVICE, dtype=torch.bfloat16) for _ in range(2))
-    source, target = (torch.randn(1 << 29, device=DEVICE) for _ in range(2))
+
+
+def ceiling():
+    """Print the card's rates of arithmetic and of copying."""
+    side, name = (8192, torch.cuda.get_device_name()) if DEVICE == "cuda" else (512, "cpu")
+    a, b = (torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16) for _ in range(2))
+    source, target = (torch.randn(8 * side**2, device=DEVICE) for _ in range(2))
 
     def each(work):
         work()
-        return seconds(lambda: ([work() for _ in range(10)], torch.cuda.synchronize())) / 10
+        return seconds(lambda: ([work() for _ in range(10)], getattr(torch, DEVICE).synchronize())) / 10
 
-    report = {"bytes_per_second": 2 * source.nbytes / each(lambda: target.copy_(source))}
-    report |= {"flops": 2 * 8192**3 / each(lambda: a @ b)}
+    report = {"card": name, "bytes_per_second": 2 * source.nbytes / each(lambda: target.copy_(source))}
+    report |= {"flops": 2 * side**3 / each(lambda: a @ b)}
     print(json.dumps(report | {"torch": torch.__version__, "transformers": transformers.__version__}))
 
 
 if __name__ == "__main__":
-    {"serve": serve, "cold": cold, "prepare": prepare}[sys.argv[1]](*sys.argv[2:])
+    {"serve": serve, "cold": cold, "save": save, "ceiling": ceiling}[sys.argv[1]](*sys.argv[2:])
