@@ -19,55 +19,46 @@ TESTS = [
     "tests/porting/test_dumps.py::test_the_auristream_authors_tensors_raise_no_alarm",
 ]
 # Not the other backends, which would differ from a mutant anyway, and not the slow tests.
-CHOSEN = "not (cpu or cuda or cupy or real_widths or trained or tiny)"
+CHOSEN = "not (cpu or cuda or cupy or real_widths or trained or tiny or jax or in_place or hypothesis)"
 
-SCALE = "(q / math.sqrt(q.shape[-1]))"
-ROTATE = """a, b = xp.split(x, 2, axis=-1)
-    return xp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)"""
+OPS, MEL = "reference/ops.py", "reference/mel.py"
+SCALE = "self.widen(q) / math.sqrt(q.shape[-1])"
+ROTATE = """a, b = halves(self.widen(x))
+        return self.narrow(self.xp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1))"""
 NEIGHBOURS = """a, b = x[..., ::2], x[..., 1::2]
-    return xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape)"""
-ROOT_MEAN = "xp.sqrt((x * x).mean(axis=-1, keepdims=True) + w.eps) * w.gain"
+        return self.xp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape)"""
+RMS_NORM = "w: RMSNorm) -> Array:"
+TANH = "self.xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x))"
 CORNERS = "np.where(mel < 15, mel * 1000 / 15, 1000 * np.exp((mel - 15) * step))"
+CHUNKS = "log.reshape(-1, 3000 * bins), log.reshape(-1, 3000 * bins).max(1)[:, None])"
 MUTANTS = {  # the file in refimpl/, the right text, and the wrong
-    "tanh GELU": ("ops.py", "erf(x / math.sqrt(2))", "xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x))"),
-    "missing attention scale": ("ops.py", SCALE, "q"),
-    "doubled attention scale": ("ops.py", SCALE, "(q / q.shape[-1])"),
-    "missing bias": ("ops.py", "y = y + w.bias", "pass"),
-    "missing bias in LayerNorm": ("ops.py", "* w.gain + w.bias", "* w.gain"),
-    "transposed weight": ("ops.py", "dense(w, x.dtype).T", "dense(w, x.dtype).reshape(w.weight.shape[::-1])"),
+    "tanh GELU": (OPS, "self.erf(x / math.sqrt(2))", TANH),
+    "missing attention scale": (OPS, SCALE, "self.widen(q)"),
+    "doubled attention scale": (OPS, SCALE, "self.widen(q) / q.shape[-1]"),
+    "missing bias": (OPS, "y = y + w.bias", "pass"),
+    "missing bias in LayerNorm": (OPS, "* w.gain + w.bias", "* w.gain"),
+    "transposed weight": (OPS, "@ weight.T", "@ weight.reshape(weight.shape[::-1])"),
     "wrong epsilon in LayerNorm": ("checkpoints/loader.py", "1e-5", "1e-6"),
-    "wrong epsilon in Voxtral": ("ops.py", "w.eps) * w.gain\n", "1e-6) * w.gain\n"),
-    "wrong epsilon in AuriStream": ("checkpoints/auristream.py", "EPS = 1e-6", "EPS = 1e-5"),
-    "LayerNorm for RMSNorm": (
-        "ops.py",
-        "w: RMSNorm) -> Array:",
-        "w: RMSNorm) -> Array:\n    x = x - x.mean(-1, keepdims=True)",
+    "wrong epsilon in Voxtral": (OPS, "w.eps) * w.gain)", "1e-6) * w.gain)"),
+    "wrong epsilon in AuriStream": ("auristream/checkpoint.py", "EPS = 1e-6", "EPS = 1e-5"),
+    "LayerNorm for RMSNorm": (OPS, RMS_NORM, f"{RMS_NORM}\n        x = x - x.mean(-1, keepdims=True)"),
+    "RoPE pairing": (OPS, ROTATE, NEIGHBOURS),
+    "RoPE sign": (OPS, "self.xp.sin(angle)", "-self.xp.sin(angle)"),
+    "RoPE base": ("voxtral/checkpoint.py", 'positive(text, "rope_theta")', "1e4"),
+    "RoPE offset": (OPS, "self.widen(pos)", "self.widen(pos + 1)"),
+    "RoPE offset of queries": (OPS, "self.rope(q, inv_freq, pos)", "self.rope(q, inv_freq, pos + 1)"),
+    "missing causal mask": (
+        OPS,
+        "if pos is None:\n            return scores",
+        "if True:\n            return scores",
     ),
-    "RoPE pairing": ("ops.py", ROTATE, NEIGHBOURS),
-    "RoPE sign": ("ops.py", "xp.sin(angle)", "-xp.sin(angle)"),
-    "RoPE base": ("checkpoints/voxtral.py", 'positive(text, "rope_theta")', "1e4"),
-    "RoPE offset": ("ops.py", "pos.astype(x.dtype)", "(pos + 1).astype(x.dtype)"),
-    "RoPE offset of queries": (
-        "backend.py",
-        "self.rope(q, inv_freq, pos)",
-        "self.rope(q, inv_freq, pos + 1)",
-    ),
-    "missing causal mask": ("ops.py", "if pos is None:", "if True:"),
-    "wrong key-head grouping": ("ops.py", "xp.repeat(x, group, axis=1)", "xp.tile(x, (1, group, 1, 1))"),
-    "swapped gate and up": ("ops.py", "gate, up = xp.split", "up, gate = xp.split"),
-    "uncentred frames": ("mel.py", "samples[..., half:0:-1], samples,", "samples, 0 * samples[..., :half],"),
-    "symmetric window": ("mel.py", "np.arange(FRAME) / FRAME)", "np.arange(FRAME) / (FRAME - 1))"),
-    "HTK mel scale": ("mel.py", CORNERS, "700 * np.expm1(np.linspace(0, np.log1p(8000 / 700), bins + 2))"),
-    "per-chunk mel floor": (
-        "chat/clips.py",
-        "log, log.max())",
-        "log.reshape(-1, 3000 * bins), log.reshape(-1, 3000 * bins).max(1)[:, None])",
-    ),
-    "fp16 overflow": (
-        "ops.py",
-        ROOT_MEAN,
-        ROOT_MEAN.replace("(x * x)", "xp.where(x * x > 65504, math.inf, x * x)"),
-    ),
+    "wrong key-head grouping": (OPS, "xp.repeat(x, group, axis=1)", "xp.tile(x, (1, group, 1, 1))"),
+    "swapped gate and up": (OPS, "gate, up = halves", "up, gate = halves"),
+    "uncentred frames": (MEL, "xp.flip(before, axis=-1), samples,", "samples, 0 * before,"),
+    "symmetric window": (MEL, "np.arange(FRAME) / FRAME)", "np.arange(FRAME) / (FRAME - 1))"),
+    "HTK mel scale": (MEL, CORNERS, "700 * np.expm1(np.linspace(0, np.log1p(8000 / 700), bins + 2))"),
+    "per-chunk mel floor": ("voxtral/clips.py", "log, ops.xp.max(log))", CHUNKS),
+    "fp16 overflow": (OPS, "xp.mean(x * x,", "xp.mean(xp.where(x * x > 65504, math.inf, x * x),"),
 }
 
 

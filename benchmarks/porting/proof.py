@@ -153,6 +153,8 @@ def run(case, views, authors, scratch):
         yield {
             "case": case,
             "view": view,
+            "ok": report.ok,
+            "unknown": report.unknown,
             "first": report.first,
             "cause": report.cause,
             "detail": report.detail,
@@ -176,7 +178,7 @@ def summarise(results):
     for result in results:
         (_, precision, mistake, *_), view = result["case"], result["view"]
         if mistake is None:
-            counts[precision, view]["false alarms" if result["first"] else "clean"] += 1
+            counts[precision, view]["clean" if result["ok"] else "false alarms"] += 1
             ratios[precision, view] = max(ratios[precision, view], result["ratio"])
         else:
             counts[precision, view][kind := outcome(result)] += 1
