@@ -194,6 +194,5 @@ class Measurement:
 def unrounded(samples: Array, stored: str) -> Array:
     """Samples that were saved in 16 bits may not be the ones that the port had. These might have been."""
     step = np.spacing(np.abs(samples).astype(as_dtype(stored))).astype(np.float32)
-    return samples + step * (np.random.default_rng(0).random(samples.size, np.float32) - 0.5).reshape(
-        samples.shape
-    )
+    jitter = np.random.default_rng(0).random(samples.size, np.float32) - 0.5
+    return samples + step * jitter.reshape(samples.shape)

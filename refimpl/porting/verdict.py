@@ -59,10 +59,8 @@ def judge(dump: Dump, inputs: Inputs, stated: str | None, exhaustive: bool) -> R
     if first and cause and not cause.name and precision not in QUANTISED and 1e-3 < first.error < 0.5:
         notes.append(f"If the port is quantised, pass --precision {' or '.join(QUANTISED)}.")
     name, detail = (cause.name, cause.detail) if cause else (None, None)
-    covered = coverage(stages, inputs, findings)
-    return Report(
-        first.name if first else None, name, detail, precision, rows, unknown, notes, covered, proposed
-    )
+    where, covered = first.name if first else None, coverage(stages, inputs, findings)
+    return Report(where, name, detail, precision, rows, unknown, notes, covered, proposed)
 
 
 def check_inputs(dump: Dump, stages: list[Stage], inputs: Inputs) -> None:
@@ -85,13 +83,9 @@ def coverage(stages: list[Stage], inputs: Inputs, findings: list[Finding]) -> di
         names = {stage.name for stage in stages if stage.part == part}
         if not with_ancestors(stages, names, inputs) & used:
             return "not run"  # the dump starts from its mel, or its tokens have no place for audio
-        return (
-            "checked"
-            if names <= checked
-            else "partly checked"
-            if names & (checked | begun)
-            else "not checked"
-        )
+        if names <= checked:
+            return "checked"
+        return "partly checked" if names & (checked | begun) else "not checked"
 
     return {part: state(part) for part in dict.fromkeys(stage.part for stage in stages)}
 

@@ -90,7 +90,7 @@ def bilstm(x: Array, recurrent: Array) -> Array:
 
 def sample(logits: Array, temperature: float, top_k: int | None, top_p: float | None, seed: int = 0) -> Array:
     """Each token's probability of being drawn, [rows, V]."""
-    kept = logits >= np.sort(logits)[..., -(top_k or 0) :][..., :1]
+    kept = logits >= (np.sort(logits)[..., -top_k:].min(-1, keepdims=True) if top_k else -np.inf)
     p, order = softmax(np.where(kept, logits / temperature, -np.inf)), np.argsort(-logits, kind="stable")
     if top_p is not None:
         falling = np.take_along_axis(p, order, axis=-1)
@@ -138,10 +138,8 @@ def cross_attention(q: Array, k: Array, v: Array, slot: Array) -> Array:
     return attention(q, k[slot], v[slot], None)
 
 
-def attend_to_encoder(
-    q: Array, weight: Array, bias: Array, scale: Array, states: Array, slot: Array
-) -> Array:
-    both = fused_linear(states, weight, bias, scale, None, None).reshape(*states.shape[:2], -1, q.shape[3])
+def attend_to_encoder(q: Array, w: Array, bias: Array, scale: Array, states: Array, slot: Array) -> Array:
+    both = fused_linear(states, w, bias, scale, None, None).reshape(*states.shape[:2], -1, q.shape[3])
     return cross_attention(q, both[:, :, : q.shape[2]], both[:, :, q.shape[2] :], slot)
 
 
@@ -173,7 +171,8 @@ def constrained(logits: Array, history: list[int], rules: Rules) -> Array:
             x[: at.eot] = x[at.timestamp_end :] = -np.inf
         elif timed[history[-1]]:
             x[timed] = -np.inf
-        x[at.timestamp_begin : max((t + (not closing) for t in history if timed[t]), default=0)] = -np.inf
+        earliest = max((t + (not closing) for t in history if timed[t]), default=0)  # times never fall
+        x[at.timestamp_begin : earliest] = -np.inf
         if special.logsumexp(x[timed]) > x[~timed].max():
             x[~timed] = -np.inf
     return special.log_softmax(x)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from typing import ClassVar
 
 from ..errors import InputError
@@ -18,15 +19,14 @@ TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_toke
 
 
 def encoder_stages(w: whisper.Encoder) -> list[Stage]:
-    frames, bins, first = w.mel_frames, w.mel_bins, w.blocks[0].name
+    frames, bins = w.mel_frames, w.mel_bins
+
+    def states(ops: Tracer, mel: Array) -> Iterator[Array]:
+        return whisper.encoder_states(ops, w, mel.reshape(-1, frames, bins))
+
     stages = [
         Stage("mel", ("mel",), ("audio",), lambda ops, x: ops.call("mel", front_end, x, bins, frames)),
-        entry(
-            "encoder",
-            first,
-            ("mel",),
-            lambda ops, x: whisper.encoder_states(ops, w, x.reshape(-1, frames, bins)),
-        ),
+        entry("encoder", w.blocks[0].name, ("mel",), states),
     ]
     for b in w.blocks:
         stages.append(Stage("encoder", (b.name,), (stages[-1].name,), lambda ops, x, b=b: block(ops, b, x)))
@@ -38,7 +38,7 @@ class Plan(BasePlan):
     encoder: whisper.Encoder
     tiny_config: ClassVar = config(128, 2) | {"vocab_size": 401} | dict.fromkeys(TOKEN_IDS, 0)
     activation_names: ClassVar = {"fc1": "activation_fn"}
-    aliases: ClassVar = {  # openai-whisper's, which MLX and candle share but for the MLP
+    aliases: ClassVar = {  # openai-whisper's, MLX's and candle's, then ONNX's
         "blocks": "layers",
         "attn": "self_attn",
         "attn_ln": "self_attn_layer_norm",

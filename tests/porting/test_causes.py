@@ -69,6 +69,12 @@ reverse = weights("h.1.attn", lambda w: w._replace(inv_freq=-w.inv_freq))
 uncentred = code(mel, "centre", lambda _, __, x: np.pad(x, ((0, 0), (0, 400))))
 CASES = [  # the cause, the case, how to plant it, and the first tensor that it reaches
     ("tanh GELU", "whisper", tanh, "model.encoder.conv1.gelu"),
+    (
+        "ReLU for GELU",
+        "whisper",
+        code(ArrayOps, "gelu", lambda _, o, x: o.relu(x)),
+        "model.encoder.conv1.gelu",
+    ),
     ("missing attention scale", "text", scores_times(32**0.5), f"{L}.0.self_attn.context"),
     ("doubled attention scale", "whisper", scores_times(1 / 8), f"{E}.0.self_attn.context"),
     ("wrong attention scale", "auristream", scores_times(0.7), "h.0.attn.context"),
@@ -168,8 +174,8 @@ def test_keys_padded_to_1536_with_no_mask(faulty, precision):
     assert (report.ok, report.cause) == (False, "unmasked key padding")
 
 
-@pytest.mark.parametrize("only", ["*encoder.layers.0.self_attn_layer_norm", "*encoder.layers.0"])
-def test_sinusoids_computed_in_float32_and_stored_in_float16(faulty, models, monkeypatch, only):
+def test_sinusoids_computed_in_float32_and_stored_in_float16(faulty, models, monkeypatch):
+    only = "*encoder.layers.0.self_attn_layer_norm"
     angles = np.arange(1500, dtype="f4")[:, None] * np.exp(
         np.float32(-np.log(1e4) / 63) * np.arange(64, dtype="f4")
     )

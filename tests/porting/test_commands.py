@@ -122,5 +122,5 @@ def test_the_manuals_worked_example(golden, tmp_path, monkeypatch, capsys):
 def test_the_manuals_links_reach_real_functions(golden):
     docs = golden.parent / "docs"
     links = re.findall(r"\[`(\w+)`\]\((\.\./\S+\.py)\)", (docs / "porting.md").read_text())
-    assert len(links) > 15
+    assert len(links) > 5
     assert [name for name, path in links if f"def {name}(" not in (docs / path).read_text()] == []

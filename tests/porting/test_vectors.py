@@ -86,6 +86,12 @@ def test_the_files_are_small_and_of_two_types(vectors):
     assert max(path.stat().st_size for path in (vectors / "ops").iterdir()) < 250_000
 
 
+def test_no_tolerance_would_pass_zeros(vectors):
+    for case, stored in cases(vectors, "file"):
+        for name, allowed in case["outputs"].items():
+            assert max(allowed.values()) < (np.abs(stored[name]).max() or 1), case["file"]
+
+
 @pytest.mark.parametrize("family", ["whisper", "voxtral", "auristream"])
 def test_a_model_passes_at_its_own_precision_only(vectors, family):
     ((case, stored),) = cases(vectors, "model", family)
