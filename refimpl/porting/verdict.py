@@ -53,8 +53,8 @@ def judge(dump: Dump, inputs: Inputs, stated: str | None, exhaustive: bool) -> R
         held = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3) or "only the inputs"
         wanted = f"it needs `tokens`, and names that look like {stages[-1].needs[0]}"
         raise InputError(f"{dump.origin}: nothing to compare; it holds {held}; {wanted}")
-    if wide := [row.name for row in rows if row.ok and row.tolerance > 0.5]:
-        notes.append(f"Few mistakes would exceed the tolerance of {wide[0]}; dump tensors before it too.")
+    if wide := [row.name for row in rows if row.ok and row.tolerance > 0.25]:
+        notes.append(f"A mistake could hide in the wide tolerance of {wide[0]}; dump tensors before it too.")
     first = next((row for row in rows if not row.ok), None)
     if first and cause and not cause.name and precision not in QUANTISED and 1e-3 < first.error < 0.5:
         notes.append(f"If the port is quantised, pass --precision {' or '.join(QUANTISED)}.")

@@ -220,6 +220,13 @@ def test_mistakes_stand_out_of_16_bit_noise(faulty, precision):
     assert (report.precision, report.first, report.cause) == (precision, f"{L}.0", "missing attention scale")
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_mistakes_stand_out_of_8_bit_noise(faulty, precision):
+    dump, model = faulty("auristream", reverse, precision=precision, only=["h.?", "h.?.attn"])
+    report = refimpl.compare(dump, model, precision=precision)
+    assert (report.first, report.cause) == ("h.1.attn", "RoPE sign")
+
+
 def test_frequencies_cast_to_16_bits_are_allowed_and_hide_nothing(faulty):
     def cast(right, o, x, inv_freq, pos):
         return right(o, x, inv_freq.astype("f2").astype("f4"), pos)

@@ -128,7 +128,7 @@ def test_precision_comes_from_the_dump_or_the_caller(run, models, tmp_path, prec
 
 @pytest.mark.parametrize("dtype", QUANTISED)
 @pytest.mark.parametrize("case", ["whisper", "text", "auristream"])
-def test_a_quantised_port_passes_at_its_precision_and_a_wrong_one_does_not(models, inputs, case, dtype):
+def test_a_quantised_port_passes_at_its_precision(models, inputs, case, dtype):
     family, audio, tokens = inputs[case]
     port = refimpl.load(models[family].folder, "cpu", dtype)
     given = {"tokens": np.array(tokens)} | ({} if audio is None else {"audio": audio})
@@ -143,7 +143,10 @@ def test_a_quantised_port_passes_at_its_precision_and_a_wrong_one_does_not(model
         assert "--precision int8" in refimpl.compare(given | {"logits": logits}, models[family]).notes[0]
         port.weights.blocks[1].attention.inv_freq[:] *= -1
         report = refimpl.compare(given | {"logits": port.logits(tokens)}, models[family], precision=dtype)
-        assert report.first == "logits"
+        if dtype == "int8":
+            assert report.first == "logits"
+        else:  # it is only three times fp8's noise, so the report must say what a pass is worth
+            assert "could hide in the wide tolerance of logits" in report.notes[0]
 
 
 def test_a_float32_run_saved_in_16_bits_audio_and_all(traces, models):
