@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from ..archive import STDIN, gather
 from ..audio import Recording
@@ -42,7 +43,7 @@ class LiveRun(Run):
                 self.deliver(inputs, events)
         return 1 if self.failures else self.status
 
-    def interruptible_stdin(self) -> socket.SocketIO:
+    def interruptible_stdin(self) -> SimpleNamespace:
         """A copy of standard input, which a first Ctrl-C or SIGTERM ends as if the pipe had closed."""
         reader, writer = socket.socketpair()
 
@@ -63,8 +64,7 @@ class LiveRun(Run):
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, interrupt)
         threading.Thread(target=copy, daemon=True).start()
-        with reader:  # the file keeps it open
-            return reader.makefile("rb", buffering=0)
+        return SimpleNamespace(name="<stdin>", read=reader.recv)
 
 
 def salvaged(events: Iterator[Event]) -> Iterator[Event]:

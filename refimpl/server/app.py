@@ -1,6 +1,7 @@
 """The routes, who may use them, how many requests at once, and what a failure is answered with."""
 
 import logging
+import re
 import secrets
 import threading
 import time
@@ -62,7 +63,7 @@ class App:
             self.card((chat := ChatRequest.model_validate_json(await call.request.body())).model)
             return await call.run(self.threads, complete_chat, self.model, chat, seconds)
         async with call.request.form(max_files=1) as form:
-            fields = {k: form.getlist(k) if k.endswith("[]") else v for k, v in form.items() if v != ""}
+            fields = {k: form.getlist(k) if "[]" in k else v for k, v in form.items() if v or "[]" in k}
             self.card((given := TranscriptionRequest.model_validate(fields)).model)
             return await call.run(self.threads, transcribe, self.model, given, TASKS[path], seconds)
 
@@ -72,12 +73,13 @@ class App:
         return self.cards[name]
 
     def check_access(self, request: Request) -> None:
+        host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
         if self.flags.api_key:
             given = request.headers.get("authorization", "").partition(" ")[2]
             if not secrets.compare_digest(given.encode("latin-1"), self.flags.api_key.encode()):
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         # Any web page can post to loopback. It then sends an Origin or, by DNS rebinding, its own Host.
-        elif "origin" in request.headers or not is_loopback(request.url.hostname or ""):
+        elif "origin" in request.headers or not is_loopback(host):
             raise ApiError(403, "without --api-key, web pages and other host names are refused")
 
     def show_warning(self, message: str) -> None:

@@ -5,12 +5,14 @@ import time
 from contextlib import closing
 from typing import Any, Literal
 
-from pydantic import AliasPath, BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field, model_validator
 
 from ..audio import SAMPLE_RATE, Recording
 from .call import ApiError, Body, Call
 
 MAX_AUDIO = 45 * 60  # seconds in one conversation, which is more than a context holds
+NEUTRAL: dict[str, Any] = {"n": 1, "stop": [], "modalities": ["text"], "response_format": {"type": "text"}}
+NEUTRAL |= dict.fromkeys(["frequency_penalty", "presence_penalty", "logprobs", "store"], 0)
 
 
 class Part(BaseModel):
@@ -34,19 +36,19 @@ class ChatRequest(BaseModel, extra="forbid"):
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    stream: bool | None = None
-    stream_options: dict[str, bool] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    user: str | None = None
-    # Clients send these with the values that change nothing.
-    n: Literal[1] | None = None
-    modalities: tuple[Literal["text"]] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
-    frequency_penalty: Literal[0] | None = None
-    presence_penalty: Literal[0] | None = None
-    logprobs: Literal[False] | None = None
-    store: Literal[False] | None = None
+    stream: bool = False
+    stream_options: dict[str, bool] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    user: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def without_defaults(cls, body: Any) -> Any:
+        """Clients send options that they do not use as null, or with the value that changes nothing."""
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value not in (None, NEUTRAL.get(name))}
 
 
 def conversation(messages: list[Message], seconds: float) -> list[dict[str, Any]]:
@@ -103,6 +105,6 @@ def complete_chat(call: Call, model: Any, given: ChatRequest, seconds: float) ->
     if reply.tool_calls:
         emit({"tool_calls": [{"index": i, **item} for i, item in enumerate(reply.tool_calls)]})
     emit({}, reason, warnings=call.warnings)
-    if (given.stream_options or {}).get("include_usage"):
+    if given.stream_options.get("include_usage"):
         emit(None, usage=usage)
     return "[DONE]"

@@ -43,7 +43,9 @@ def test_a_reply_is_the_models_own_streamed_or_not(chat, model, clip):
         "total_tokens": own.prompt_tokens + 12,
     }
 
-    body = json.loads(chat(messages=messages, max_tokens=12, n=1, frequency_penalty=0.0, **sampling).text)
+    body = json.loads(
+        chat(messages=messages, max_tokens=12, n=1, stop=None, frequency_penalty=0.0, **sampling).text
+    )
     assert ChatCompletion.model_validate(body).model == "checkpoint" and body["usage"] == usage
     assert body["choices"] == [{"index": 0, "message": own.message, "finish_reason": "length"}]
 
@@ -117,6 +119,7 @@ def test_a_message_opens_no_path_or_url(chat, clip, refusal, voxtral, tmp_path):
     "options",
     [
         {"n": 2},
+        {"stop": ["a"]},
         {"modalities": ["text", "audio"]},
         {"response_format": {"type": "json_object"}},
         {"tool_choice": "required"},

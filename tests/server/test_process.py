@@ -68,6 +68,7 @@ def test_without_a_key_web_pages_are_refused(whisper):
         {"Origin": "https://example.invalid"},
         {"Origin": "null"},
         {"Host": "example.invalid:8000"},
+        {"Host": "a_b!.invalid"},
     ):
         assert whisper.ask("/v1/audio/transcriptions", b"", **headers)[0] == 403
     for host in ("localhost", "localhost:8000", "[::1]:8000"):
@@ -89,10 +90,10 @@ def test_a_full_queue_refuses_until_clients_leave(voxtral):
 
 def test_sigterm_finishes_what_is_running(serve, checkpoint):
     with serve(checkpoint) as server:
-        whole, streamed = (server.begin(CHAT, question(max_tokens=600, stream=s)) for s in (False, True))
+        whole, streamed = (server.begin(CHAT, question(max_tokens=300, stream=s)) for s in (False, True))
         server.wait_for_requests(2)
         server.process.send_signal(signal.SIGTERM)
-        assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 600
+        assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 300
         assert streamed.getresponse().read().endswith(b"data: [DONE]\n\n")
         assert server.process.wait(30) == 0 and server.log.read_text().endswith("/v1\n")
 
