@@ -24,6 +24,7 @@ from .network import Network
 from .requests import Job, Request
 
 MAX_RUNNING = 64  # requests of all clients together, unless one client asks for more
+SLACK, SLACK_ON_GPU = 1.0, 0.05  # seconds by which one client's share of time may run ahead of another's
 
 
 class Batched(NamedTuple):
@@ -164,7 +165,9 @@ class Scheduler:
         busy.sort(key=lambda client: client.seconds)
         self.clock, start = busy[0].seconds, time.perf_counter()
         waiting = [task for client in busy for task in self.waiting_tasks(client)]
-        first = [task for task in waiting if task.client is busy[0]]
+        # Clients that are nearly level all finish their encoder passes first, and so decode as one batch.
+        slack = SLACK_ON_GPU if self.ops.on_gpu else SLACK
+        first = [task for task in waiting if task.client.seconds <= self.clock + slack]
         if batched := [task.need for task in first if isinstance(task.need, Batched)]:
             same = [
                 task for task in waiting if isinstance(task.need, Batched) and task.need.run == batched[0].run
@@ -176,7 +179,7 @@ class Scheduler:
         else:
             served = list(self.running.values())
             self.decode()
-        for client in {busy[0], *(task.client for task in served)}:
+        for client in {task.client for task in served} or {busy[0]}:
             client.seconds += time.perf_counter() - start
 
     def waiting_tasks(self, client: Client) -> list[Task[Any]]:
