@@ -1,6 +1,7 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -56,7 +57,8 @@ def transcribe(call: Call, model: Any, given: TranscriptionRequest, task: str, s
     options, text = model_options(model, given, task), ""
     methods = {name: getattr(given.file.file, name) for name in ("read", "seek", "tell", "seekable")}
     upload = SimpleNamespace(name=call.name, **methods)  # the client's name for the file is never used
-    with Recording(upload, background=True, max_duration=seconds) as recording:
+    reader = ThreadPoolExecutor(1)  # which is waited for, so that the upload is not closed under it
+    with reader, Recording(upload, background=reader, max_duration=seconds) as recording:
         if recording.wait(SAMPLE_RATE // 10) < SAMPLE_RATE // 10:
             raise ApiError(400, "the audio is shorter than 0.1 seconds", "file", "audio_too_short")
         with closing(model.events([recording], **options)) as events:
