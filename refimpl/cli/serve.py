@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
         from ..server.app import App, is_loopback
     except ModuleNotFoundError as error:
-        raise InputError(f"{error.name} is missing; pip install 'refimpl[serve]'") from error
+        raise InputError(f"{error.name} is missing; pip install '.[serve]'") from error
     args.api_key = (args.api_key or os.environ.get("REFIMPL_API_KEY", "")).strip()
     if not args.api_key and not is_loopback(args.host):
         raise InputError(f"--host {args.host} needs an API key: give --api-key, or set REFIMPL_API_KEY")

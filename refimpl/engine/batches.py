@@ -77,7 +77,7 @@ class Batches:
     def cache_of(self, job: Job) -> Array | None:
         """What `job.cache` is, or would be if the job stopped now."""
         with self.ops.active():
-            return next((batch.cache.export(job) for batch in self.all if job in batch.jobs), job.cache)
+            return next((batch.cache.view(job).copy() for batch in self.all if job in batch.jobs), job.cache)
 
     def cross_kv(self, encoded: Sequence[Array]) -> Iterable[KV]:
         """Each layer's cross-attention keys and values. Those of requests that have just ended are reused."""

@@ -1,6 +1,7 @@
 """The KV cache of a batch: which slots each job has, and the graphs that point into them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -113,10 +114,16 @@ class KVCache:
             for slot in job.slots:
                 self.arrays.kv[:, :, slot] = 0
         elif job.request.keep_cache:
-            job.cache = self.export(job)
+            job.request = replace(job.request, prefix=None)  # or each turn would keep the last one's cache
+            alone = (
+                self.arrays.kv.shape[2] == 1 and not self.ops.on_gpu
+            )  # a GPU's graphs point into the array
+            job.cache = self.view(job) if alone else self.view(job).copy()
+            if alone:
+                self.grow(kv=self.net.new_cache(self.ops, 0, self.capacity))
 
-    def export(self, job: Job) -> Array:
-        return self.arrays.kv[:, :, job.slots[0], : job.length].copy()
+    def view(self, job: Job) -> Array:
+        return self.arrays.kv[:, :, job.slots[0], : job.length]
 
     def copy(self, copies: Sequence[tuple[int, int, range]]) -> None:
         """Copy positions of some slots to others: (from, to, positions)."""

@@ -25,15 +25,12 @@ class Request:
     probe_tokens: range = range(0)  # of these tokens
     keep_logits: bool = False
     prefix: Array | None = None  # [layers, 2, n, K, d]: the KV cache of the first n tokens of the prompt
+    num_cached: int = 0  # that n
     keep_cache: bool = False
 
     @property
     def num_rows(self) -> int:
         return self.beams or self.samples
-
-    @property
-    def num_cached(self) -> int:
-        return 0 if self.prefix is None else self.prefix.shape[2]
 
     @property
     def max_length(self) -> int:

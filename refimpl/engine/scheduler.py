@@ -263,8 +263,8 @@ class Scheduler:
             except BaseException:  # a Ctrl-C may leave a step half recorded, so its requests start again
                 with self.ops.active():
                     for job in list(batch.jobs):
-                        self.batches.release(job)
                         self.running.pop(job).need = job.request
+                        self.batches.release(job)
                 raise
             self.finish_jobs()
 

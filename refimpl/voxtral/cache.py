@@ -34,7 +34,9 @@ class PrefixCache:
         prefix = self.longest_prefix(keys)
         with self.scheduler.client(1, streaming=True) as client:
             cached = 0 if prefix is None else prefix.shape[2]
-            task = client.submit(decode(replace(request(cached), prefix=prefix, keep_cache=True)))
+            task = client.submit(
+                decode(replace(request(cached), prefix=prefix, num_cached=cached, keep_cache=True))
+            )
             del prefix
             while True:
                 client.step()
