@@ -11,6 +11,7 @@ import json
 import time
 import warnings
 from collections import defaultdict
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import jiwer
 import soundfile
 
 PEERS = ["openai-whisper", "faster-whisper", "faster-whisper-batched"]
+TIMED = ("meetings", "starts_ms")
 TOLERANCE = 0.25  # seconds by which the middle of a word may lie outside all speech
 
 
@@ -52,7 +54,7 @@ def result(system, size, folder, entry, options):
     if system == "refimpl" or not path.exists():
         transcribe, start = load(system, size, folder), time.process_time()
         samples = soundfile.read(folder / entry["file"], dtype="float32")[0]
-        segments = transcribe(samples, **{"word_timestamps": entry["set"] == "meetings", **options})
+        segments = transcribe(samples, **{"word_timestamps": entry["set"] in TIMED, **options})
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps({"segments": segments, "cpu_seconds": time.process_time() - start}))
     return json.loads(path.read_text())
@@ -72,6 +74,12 @@ def errors(entry, segments):
         middles = [(word["start"] + word["end"]) / 2 for segment in segments for word in segment["words"]]
         inside = [any(t["start"] - TOLERANCE <= m <= t["end"] + TOLERANCE for t in turns) for m in middles]
         return inside.count(False), len(inside)
+    if entry["set"] == "starts_ms":  # scaled so that the percentage is the mean error in milliseconds
+        words = [word for segment in segments for word in segment["words"]]
+        texts = [word["word"].strip(" .,?!").lower() for word in words], [turn["text"] for turn in turns]
+        blocks = SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks()
+        gaps = [abs(words[i + k]["start"] - turns[j + k]["start"]) for i, j, n in blocks for k in range(n)]
+        return 10 * sum(gaps), len(gaps)
     normalise = normaliser(all(turn["language"] == "en" for turn in turns))
     reference, text = (normalise(" ".join(part["text"] for part in parts)) for parts in (turns, segments))
     counts = jiwer.process_words(reference or "nothing", text if reference else "nothing " + text)

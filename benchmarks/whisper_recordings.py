@@ -2,7 +2,8 @@
 
     python benchmarks/whisper_recordings.py SPEECH ROOT FOLDER
 
-SPEECH holds librispeech/ with its manifest.tsv, and conversation/meetings/ with AMI excerpts and speech.rttm.
+SPEECH holds librispeech/ with its manifest.tsv, and conversation/: AMI excerpts with their speech.rttm in
+meetings/, and spontaneous.flac with its TextGrid, which is the one file that both halves get.
 ROOT is where these Debian packages are installed (/) or unpacked: asterisk-moh-opsound-g722, and
 asterisk-core-sounds-L with its -g722 and -wav for L in en, es, fr, it and ru.
 FOLDER gets tune/ and test/, each with 16 kHz files and a manifest.json.
@@ -12,7 +13,6 @@ import csv
 import gzip
 import json
 import re
-import shutil
 import sys
 import zlib
 from pathlib import Path
@@ -126,12 +126,21 @@ def recordings(m):
         yield "meetings", read(path), [{"start": a, "end": b, "text": "", "language": "en"} for a, b in spans]
 
 
+def aligned(speech):
+    """Each turn is a word, as a forced aligner placed it."""
+    tier = (speech / "conversation/spontaneous.TextGrid").read_text().split('"IntervalTier"')[1]
+    words = re.findall(r'([\d.]+)\n([\d.]+)\n"(.+)"', tier)
+    turns = [{"start": float(a), "end": float(b), "text": text, "language": "en"} for a, b, text in words]
+    return "starts_ms", read(speech / "conversation/spontaneous.flac"), turns
+
+
 def main(speech, root, folder):
     for half, name in enumerate(("tune", "test")):
-        shutil.rmtree(folder / name, ignore_errors=True)
-        (folder / name).mkdir(parents=True)
+        (folder / name).mkdir(parents=True, exist_ok=True)
         manifest = []
-        for i, (kind, samples, turns) in enumerate(recordings(Material(speech, root, half))):
+        for i, (kind, samples, turns) in enumerate(
+            [*recordings(Material(speech, root, half)), aligned(speech)]
+        ):
             manifest.append({"file": f"{kind}{i}.wav", "set": kind, "turns": turns})
             soundfile.write(folder / name / manifest[-1]["file"], np.clip(samples, -1, 1), RATE)
         (folder / name / "manifest.json").write_text(json.dumps(manifest))

@@ -104,10 +104,10 @@ class Chunk:
         while (length := len(rest.trimmed())) > longest:
             rest = rest[max(int(np.argmax(rest.speech > SPEECH)) - PADDING, 0) :]
             first, last = longest // 2, min(longest, length - longest // 4) if ended else longest
-            # An early cut wastes part of a window, except for the room that the last one would leave anyway.
-            spare = ended * (-length % longest) / ((length - 1) // longest)
-            wasted = np.maximum(longest - spare - np.arange(first, last + 1), 0) / 100
-            at = rest.best_pause(first, last, 4 * wasted + (wasted / 2) ** 3)
+            # An early cut wastes part of a window. At the end it is known how much room is left over anyway.
+            early, spare = longest - np.arange(first, last + 1), -length % longest if ended else 0
+            wasted = np.maximum(early - spare / (2 * ((length - 1) // longest) - 1), 0) / 100
+            at = rest.best_pause(first, last, 4 * wasted + (wasted / 2) ** 3 + 15 * (early > spare))
             chunks.append(rest[:at].trimmed())
             rest = rest[at:]
         return chunks, rest

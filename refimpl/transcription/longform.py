@@ -22,8 +22,8 @@ from .activity import CHANNELS, WINDOW, scan
 from .chunks import SPEECH, Chunk, runs
 
 BLOCK = 12 * WINDOW  # frames that one task scans
-LONGEST_PAUSE = 6000  # frames after which a chunk waits for no more speech
-LIVE_PAUSE, LIVE_STEP = 40, 20  # frames: the same for a live input, and how often it is scanned
+LONGEST_PAUSE = 6000  # frames of pause after which a chunk waits for no more speech
+LIVE_PAUSE, LIVE_STEP = 45, 20  # frames: the same for a live input, and how often it is scanned
 GPU_INPUTS = 8  # files that are read by turns, since one is decoded more slowly than a GPU transcribes
 
 
@@ -92,9 +92,7 @@ class Input:
     def __init__(self, call: "LongForm", recording: Recording) -> None:
         self.call, self.recording, self.model = call, recording, call.begin(recording)
         self.tracks = [Track(recording, channel) for channel in CHANNELS]
-        self.scans: deque[tuple[Task[list[Chunk]], int, bool]] = (
-            deque()
-        )  # with the `pause` and `ended` of each
+        self.scans: deque[tuple[Task[list[Chunk]], int, bool]] = deque()  # with `Track.add`'s last arguments
         self.scanned, self.ended, self.error = 0, False, list[Exception]()
         self.segments: list[tuple[Segment, int | None]] = []
         self.done = 0.0  # seconds
@@ -102,8 +100,10 @@ class Input:
 
     @property
     def wants_scan(self) -> bool:
-        unstarted = any(item.task is None for track in self.tracks for item in track.pending)
-        return not (self.ended or self.error or unstarted)
+        """Not while it has chunks to start. A live input waits for its text too, which so comes sooner."""
+        tasks = [item.task for track in self.tracks for item in track.pending]
+        busy = any(task is None or (self.recording.live and not task.done) for task in tasks)
+        return not (self.ended or self.error or busy)
 
     def scan(self, client: Client) -> int:
         """Submit the next block, and return its length. A file is waited for, and a live input is not."""
@@ -198,8 +198,8 @@ class LongForm:
                 while True:
                     if not any(item.scans or item.is_full for item in inputs.values()) and client.wants_work:
                         yield from self.scan(client, inputs, numbered)
-                    if not inputs:
-                        return
+                        if not inputs:
+                            return
                     client.step()
                     for index, item in list(inputs.items()):
                         yield from self.advance(client, inputs, index, item)
@@ -214,10 +214,9 @@ class LongForm:
     ) -> Iterator[Event]:
         """Scan about a batch of audio, and open more inputs if that takes them."""
         ready, budget = deque(item for item in inputs.values() if item.wants_scan), self.batch_size
+        most = GPU_INPUTS if self.scheduler.ops.on_gpu else 1
         while budget > 0:
-            if len(ready) < (GPU_INPUTS if self.scheduler.ops.on_gpu else 1) and (
-                new := next(numbered, None)
-            ):
+            if len(ready) < most and (new := next(numbered, None)):
                 index, recording = new
                 if isinstance(recording, Exception):
                     yield index, recording

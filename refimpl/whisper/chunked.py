@@ -24,6 +24,7 @@ from .passes import Forced
 from .segments import segments_of
 from .sequential import is_anomalous
 
+Spans = list[tuple[int, int]]  # of frames
 WORD = 20  # frames of sure speech that must hold a word,
 SENTENCE = 200  # and those that must hold several
 PROOF = 4.0  # nats that doubtful text must gain by its audio, and half a nat more for each second
@@ -65,25 +66,38 @@ class Chunked(Transcription):
         """A chunk's segments in any order. The language is detected, unless it is given."""
         decoding, code = self.decoding, code or self.decoding.language
         encoded = (yield from decoding.encode(chunk)) if encoded is None else encoded
-        if code is None:
+        if code is not None:
+            result = yield from self.decode(chunk, encoded, code, history)
+        else:
             p = yield from language.detect(decoding, chunk, encoded)
             if (foreign := (yield from language.foreign_frames(decoding, chunk, encoded, p))).any():
                 other = yield from decoding.encode(part := chunk[foreign])
                 odds = yield from language.detect(decoding, part, other)
-                if language.is_clear(part, odds) and odds.argmax() != p.argmax():
-                    found = yield from self.segments(part, encoded=other)
-                    return found + (yield from self.segments(chunk[~foreign]))
-            index = language.choose(chunk, p, self.heard)
-            history = () if self.heard.any() and self.heard.argmax() != index else history
-            self.heard[index] += len(chunk) * p[index] ** 2
-            code = CODES[index]
-        result = yield from self.decode(chunk, encoded, code, history)
+                if odds.max() > language.CLEAR and odds.argmax() != p.argmax():
+                    found = yield from self.segments(chunk[~foreign])
+                    return found + (yield from self.segments(part, encoded=other))
+            result = yield from self.decode_likeliest(chunk, encoded, p, history)
         if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []
         return (yield from self.checked(chunk, encoded, result))
 
     def sure(self, chunk: Chunk) -> Array:
+        """The frames that the VAD is sure are speech."""
         return (chunk.speech > SURE_SPEECH) & ~chunk.quiet & self.has_vad
+
+    def decode_likeliest(
+        self, chunk: Chunk, encoded: Array, p: Array, history: Sequence[int]
+    ) -> Work[DecodingResult]:
+        bonuses, results = language.candidates(chunk, p, self.heard), dict[int, DecodingResult]()
+        history = history if list(bonuses) == [self.heard.argmax()] or not self.heard.any() else ()
+        for i in bonuses:
+            results[i] = yield from self.decode(chunk, encoded, CODES[i], history)
+        best = max(
+            results,
+            key=lambda i: (not results[i].repetitive(self.options), results[i].avg_logprob + bonuses[i]),
+        )
+        self.heard[best] += len(chunk) * p[best]
+        return results[best]
 
     def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""
@@ -100,6 +114,7 @@ class Chunked(Transcription):
         return max(results, key=lambda result: (not result.repetitive(options), result.avg_logprob))
 
     def checked(self, chunk: Chunk, encoded: Array, result: DecodingResult) -> Work[list[Segment]]:
+        """Align the text, drop hallucinations, and decode again what was repeated or skipped."""
         decoding, options, tokens, sure = self.decoding, self.options, result.tokens, self.sure(chunk)
         names = [decoding.tokenizer.to_bytes([token]).lower().strip(b" .,?!-") for token in tokens]
         worded = np.flatnonzero(list(map(len, names)))  # the tokens that are more than punctuation
@@ -123,15 +138,11 @@ class Chunked(Transcription):
         for start, stop in repeats:
             keep[start:stop] = False
 
-        owners = [(a, b, (frames >= a) & (frames < b) & keep[frames]) for a, b in doubtful]
-        if owners := [(a, b, own) for a, b, own in owners if own[worded].any()]:
-            # What Whisper says over music, it says over silence too. This holds even for turbo, whose
-            # probability of no speech is always near zero.
-            forced = forced._replace(encoded=(yield from decoding.silence()))
-            gains = logprobs - (yield decoding.batched(decoding.passes.teacher_force, forced))[0]
-            real = np.ones(len(chunk), bool)
-            for start, stop, own in owners:
-                real[start:stop] = gains[own].sum() > PROOF + (stop - start) / 200
+        doubtful = [
+            (a, b) for a, b in doubtful if ((frames >= a) & (frames < b) & keep[frames])[worded].any()
+        ]
+        if doubtful:
+            real = yield from self.supported(forced, logprobs, frames, doubtful)
             if not real.all() and sure[real].sum() >= WORD:  # a real word may have been aligned there
                 return (yield from self.segments(chunk[real], code=result.language))
             keep &= real
@@ -139,7 +150,23 @@ class Chunked(Transcription):
         found = segments_of(decoding, chunk, result, frames, logprobs, keep & ~skipped)
         for start, stop in repeats:
             found += yield from self.segments(chunk[start:stop], code=result.language)
-        return found + ((yield from self.segments(chunk[skipped])) if skipped.any() else [])
+        more = (yield from self.segments(chunk[skipped])) if skipped.any() else []
+        # A brief sound that was skipped is often a breath or a cough, so its text must be confident.
+        least = options.logprob_threshold if speech[skipped].sum() < SENTENCE else None
+        return found + [segment for segment in more if least is None or segment.avg_logprob > least]
+
+    def supported(self, forced: Forced, logprobs: Array, frames: Array, spans: Spans) -> Work[Array]:
+        """A mask of the chunk without those of the spans whose text is a hallucination.
+
+        What Whisper says over music, it says over silence too, so real text is far likelier with its audio
+        than without. This holds even for turbo, whose probability of no speech is always near zero.
+        """
+        decoding, real = self.decoding, np.ones(forced.frames, bool)
+        forced = forced._replace(encoded=(yield from decoding.silence()))
+        gains = logprobs - (yield decoding.batched(decoding.passes.teacher_force, forced))[0]
+        for start, stop in spans:
+            real[start:stop] = gains[(frames >= start) & (frames < stop)].sum() > PROOF + (stop - start) / 200
+        return real
 
 
 def repetitions(tokens: Sequence[bytes]) -> Array:
@@ -153,9 +180,9 @@ def repetitions(tokens: Sequence[bytes]) -> Array:
     return copies
 
 
-def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[list[tuple[int, int]], Array]:
+def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[Spans, Array]:
     """The ranges that each hold one copy of repeated text, and a mask of the speech that was skipped."""
-    repeats, skipped, before = list[tuple[int, int]](), np.zeros(len(chunk), bool), 0
+    repeats, skipped, before = Spans(), np.zeros(len(chunk), bool), 0
     elapsed = np.cumsum([0, *speech.tolist()])
     for start, stop in chunk.phrases:
         own = np.flatnonzero((frames >= start) & (frames < stop))
@@ -170,4 +197,5 @@ def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[l
     if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
         middle = chunk.phrases[len(chunk.phrases) // 2][0]
         return [(0, middle), (middle, len(chunk))], np.zeros_like(skipped)
-    return repeats, skipped
+    # A lone "um" in much speech is not worth another pass.
+    return repeats, skipped & (speech[skipped].sum() > min(SENTENCE / 2, speech.sum() / 20))

@@ -28,15 +28,20 @@ def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[Array]:
     )[0]
 
 
-def is_clear(chunk: Chunk, p: Array) -> bool:
-    return bool(p.max() > CLEAR and (chunk.speech > SPEECH).sum() >= ENOUGH)
+def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
+    """The languages to decode a chunk in, each with a bonus to add to its text's mean log-probability.
 
-
-def choose(chunk: Chunk, p: Array, heard: Array) -> int:
-    """A short or unclear chunk leans to the languages that the recording has had. `heard` counts those."""
-    if is_clear(chunk, p) or not heard.any():
-        return int(p.argmax())
-    return int((p * (heard / heard.sum() + 0.03 * (len(chunk) / 3000) ** 2)).argmax())
+    `heard` weighs the recording's languages so far. A new one needs enough speech, and the better text.
+    """
+    known, first = heard > 0, int(p.argmax())
+    odds = np.where(np.arange(len(p)) == first, 0, p * np.where(known, 10, 1))
+    if known.any() and not known[first]:
+        home = int((p * heard).argmax())
+        rivals = [first, home] if (chunk.speech > SPEECH).sum() >= ENOUGH else [home]
+    else:
+        rivals = [first, int(odds.argmax())] if odds.max() > 1 - CLEAR else [first]
+    bonuses = {i: 0.1 * np.log(p[i] + 1e-9) + 0.25 * known[i] * min(500 / len(chunk), 1) for i in rivals}
+    return {i: bonus for i, bonus in bonuses.items() if bonus > max(bonuses.values()) - 0.5}
 
 
 def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:

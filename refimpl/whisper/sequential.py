@@ -103,9 +103,8 @@ class Sequential(Transcription):
     def add_words(self, encoded: Array, size: int, segments: Sequence[Segment], language: str) -> Work[None]:
         decoding, prompt = self.decoding, self.decoding.sot_sequence(language)
         texts = [list(filter(decoding.controls.is_text, segment.tokens)) for segment in segments]
-        pieces = split_words(
-            decoding.tokenizer, tokens := [token for text in texts for token in text], language
-        )
+        tokens = [token for text in texts for token in text]
+        pieces = split_words(decoding.tokenizer, tokens, language)
         timed: dict[int, Word] = {}  # by first token
         if tokens:
             forced = Forced(encoded, prompt, tokens, size, by_head=True)

@@ -142,3 +142,16 @@ def test_openai_whispers_decoding_options(whisper_tiny, capsys):
     options = {"prefix": " ".join(segment.text.split()[:2]), "sample_len": 3, "without_timestamps": True}
     [rest] = whisper_tiny.transcribe(clip("window"), sequential=True, **options, **given).segments
     assert rest.tokens == segment.tokens[2:5]
+
+
+def test_an_input_that_fails_with_a_full_batch_does_not_end_the_call(whisper_tiny, monkeypatch):
+    encode = Passes.encode
+
+    def failing(self, batch):
+        if len(batch[0].samples) > 10 * 16000:
+            raise InputError("too long")
+        return encode(self, batch)
+
+    monkeypatch.setattr(Passes, "encode", failing)
+    bad, good = whisper_tiny.transcribe_many([np.tile(LONG, 4), clip("window")], batch_size=1, vad=False)
+    assert isinstance(bad, InputError) and words(good.text) == words("window")

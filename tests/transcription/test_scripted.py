@@ -12,9 +12,9 @@ from refimpl.audio import Recording
 from refimpl.engine import Request
 from refimpl.engine.requests import Hypothesis
 from refimpl.transcription.chunks import Chunk
-from refimpl.whisper import language
 from refimpl.whisper.checks import whisper_options
 from refimpl.whisper.chunked import Chunked, repetitions
+from refimpl.whisper.decoding import DecodingResult
 
 
 def chunk_of(*spans, p=1.0):
@@ -168,8 +168,24 @@ def test_repetitions_are_numbered():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "p", "chosen"),
-    [(1, [0.01, 0.99], 0), (9, [0.2, 0.7], 0), (4, [0.05, 0.9], 1), (25, [0.001, 0.6], 1)],
+    ("seconds", "p", "logprobs", "chosen"),
+    [
+        (1, [0.01, 0.99], [-0.9, -0.1], "en"),  # too short to tell
+        (20, [0.05, 0.9], [-0.4, -1.2], "en"),  # an accent or noise, since the other text is poor
+        (4, [0.07, 0.89], [-0.5, -0.6], "en"),
+        (20, [0.05, 0.9], [-0.2, -0.25], "zh"),  # a fluent translation does not win
+        (4, [0.002, 0.98], [-0.4, -0.3], "zh"),
+    ],
 )
-def test_only_a_long_and_clear_chunk_changes_the_language(seconds, p, chosen):
-    assert language.choose(chunk_of((0, seconds)), np.array(p), np.array([3000.0, 0])) == chosen
+def test_a_new_language_needs_enough_speech_and_good_text(whisper_tiny, seconds, p, logprobs, chosen):
+    mode = Chunked(whisper_tiny.decoding(whisper_options()), True, False)
+    mode.heard = np.array([3000.0, 0])
+
+    def decode(chunk, encoded, code, history):
+        yield from ()
+        return DecodingResult([1], True, code, 0.0, logprobs[code == "zh"], 1.0, 0.0)
+
+    mode.decode = decode
+    with pytest.raises(StopIteration) as finished:
+        next(mode.decode_likeliest(chunk_of((0, seconds)), None, np.array(p), ()))
+    assert finished.value.value.language == chosen
