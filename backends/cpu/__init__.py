@@ -10,7 +10,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.sampling import Masks, Rows, Rules
 from refimpl.reference.weights import KV, Activation, LayerNorm, Linear, RMSNorm
 
-from . import attention, choice, elementwise, linear, vad
+from . import attention, elementwise, linear, sampling, vad
 from .threads import pool
 
 
@@ -56,13 +56,13 @@ class CpuOps(Ops):
         return (z.real * z.real + z.imag * z.imag) * frames.shape[-1]
 
     def apply_rules(self, logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:
-        return choice.apply_rules(logits, rows, rules, masks)
+        return sampling.apply_rules(logits, rows, rules, masks)
 
     def sample(self, logits: Array, rows: Rows, rules: Rules) -> Array:
-        return choice.sample(logits, rows, rules)
+        return sampling.sample(logits, rows, rules)
 
     def beam_candidates(self, logprobs: Array, n: int) -> tuple[Array, Array]:
-        return choice.beam_candidates(logprobs, n)
+        return sampling.beam_candidates(logprobs, n)
 
     def narrow(self, x: Array) -> Array:
         """Activations are wide here, so this is how a checkpoint's 16-bit weights are widened."""

@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 MOST_THREADS = 16  # more would only queue for the GIL
-WAKING = 1 << 17  # numbers that one thread reads from memory while another wakes
+WAKING = 1 << 17  # elements that one thread can read in the time that another takes to wake
 
 
 @cache
@@ -122,7 +122,7 @@ def spans(length: int, most: int, multiple: int = 1) -> list[slice]:
 def shares(length: int, work: int) -> list[slice]:
     """A slice for each thread that `work` numbers can keep busy.
 
-    The first is the caller's, and is longer. It starts sooner, and by ending last it never has to be woken.
+    The first is the calling thread's. It is longer, since that thread starts while the others are waking.
     """
     count = min(pool.size, max(work // (2 * WAKING), 1), length)
     lead = (length - count) * WAKING // max(work, WAKING)

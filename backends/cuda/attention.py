@@ -1,4 +1,4 @@
-"""Launches of the kernels for rotation, cache writes and attention."""
+"""Launches of the kernels for RoPE, KV cache updates and attention."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.weights import KV
 
 from .device import Device, Grid
-from .launching import KernelOps, ceil_div
+from .kernel_ops import KernelOps, ceil_div
 from .source import WGMMA_NVRTC
 
 FEW_QUERIES = 4  # more go to flash attention
@@ -17,9 +17,9 @@ class AttentionOps(KernelOps):
     def __init__(self, device: Device, dtype: str | None, half: str) -> None:
         super().__init__(device, dtype, half)
         with self.active():
-            self.arrivals = self.xp.zeros(1 << 16, "uint32")  # finished splits; few heads are ever split
+            self.arrivals = self.xp.zeros(1 << 16, "uint32")  # counts each head's finished splits
 
-    def by_heads(self, *arrays: Array) -> bool:
+    def has_kernel_layout(self, *arrays: Array) -> bool:
         """Whether the attention kernels can read these [B,T,H,d] views."""
         return all(
             x.dtype == self.dtype
@@ -31,14 +31,14 @@ class AttentionOps(KernelOps):
         )
 
     def rope(self, x: Array, inv_freq: Array, pos: Array) -> Array:
-        if not self.by_heads(x):
+        if not self.has_kernel_layout(x):
             return self.reference.rope(x, inv_freq, pos)
         y = self.xp.empty(x.shape, self.dtype)
         self.rope_and_cache(x.shape, inv_freq, pos, q=x, q_out=y)
         return y
 
     def update_kv_cache(self, cache: KV, k: Array, v: Array, pos: Array) -> KV:
-        if not self.by_heads(k, v, cache.k, cache.v):
+        if not self.has_kernel_layout(k, v, cache.k, cache.v):
             return self.reference.update_kv_cache(cache, k, v, pos)
         self.rope_and_cache(k.shape, None, pos, k=k, v=v, out=cache)
         return cache
@@ -49,11 +49,11 @@ class AttentionOps(KernelOps):
     ) -> None:  # fmt: skip
         """With `v`, `out` is a cache to write at `pos`. Without, its keys only receive the rotated `k`."""
         q_heads, k_heads = (0 if x is None else x.shape[2] for x in (q, k))
-        inv_freq, pos = self.tidy(inv_freq, self.wide), self.tidy(pos, "int32")
+        inv_freq, pos = self.contiguous(inv_freq, self.wide), self.contiguous(pos, "int32")
         self.kernel("rope_and_cache", SIZE=shape[3], ROTATE=inv_freq is not None, SCATTER=v is not None)(
             (shape[1], shape[0], 1), 128, inv_freq=inv_freq, pos=pos,
-            q=q, k=k, v=v, q_heads=q_heads, k_heads=k_heads,
-            q_out=q_out, k_out=out and out.k, v_out=out and out.v, slot=out and self.tidy(out.slot, "int32"),
+            q=q, k=k, v=v, q_heads=q_heads, k_heads=k_heads, q_out=q_out,
+            k_out=out and out.k, v_out=out and out.v, slot=out and self.contiguous(out.slot, "int32"),
         )  # fmt: skip
 
     def attend(
@@ -62,11 +62,11 @@ class AttentionOps(KernelOps):
         if (
             pos is None
             or (inv_freq is None and cache is None)
-            or not self.by_heads(q, k, v, *((cache.k, cache.v) if cache else ()))
+            or not self.has_kernel_layout(q, k, v, *((cache.k, cache.v) if cache else ()))
         ):
             return super().attend(q, k, v, pos, inv_freq, cache)
         if cache is not None and q.shape[1] == 1:
-            return self.flash_decode(q, cache, pos, self.tidy(inv_freq, self.wide), k, v)
+            return self.flash_decode(q, cache, pos, self.contiguous(inv_freq, self.wide), k, v)
         kv = cache or KV(self.xp.empty(k.shape, self.dtype), v)
         q_out = None if inv_freq is None else self.xp.empty(q.shape, self.dtype)
         self.rope_and_cache(
@@ -76,21 +76,23 @@ class AttentionOps(KernelOps):
         return self.attention(q if q_out is None else q_out, kv, pos)
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
-        if not self.by_heads(q, kv.k, kv.v):
+        if not self.has_kernel_layout(q, kv.k, kv.v):
             return self.reference.attention(q, kv, pos)
         batch, queries, heads, size = q.shape
         if queries <= FEW_QUERIES:
             return self.flash_decode(q, kv, pos)
-        hopper, tiles, warps, blocks = self.flash_shape(batch * heads, queries, size)
-        at_once = 16 * tiles * warps
+        wgmma, tiles, warps, blocks = self.flash_shape(batch * heads, queries, size)
+        block_queries = 16 * tiles * warps
         launch = self.kernel(
-            "flash_attention", SIZE=size, CAUSAL=pos is not None, WGMMA=hopper, TILES=tiles, WARPS=warps,
-            BLOCKS=blocks, SHARED=2 * size * (4 * 64 + hopper * at_once),
+            "flash_attention", SIZE=size, CAUSAL=pos is not None, WGMMA=wgmma, TILES=tiles, WARPS=warps,
+            BLOCKS=blocks, SHARED=2 * size * (4 * 64 + wgmma * block_queries),
         )  # fmt: skip
-        return self.attended(launch, (heads, ceil_div(queries, at_once), batch), warps, q, kv, pos)
+        return self.launch_attention(
+            launch, (heads, ceil_div(queries, block_queries), batch), warps, q, kv, pos
+        )
 
     def flash_shape(self, heads: int, queries: int, size: int) -> tuple[bool, int, int, int]:
-        """Whether to use Hopper's products, a warp's tiles of 16 queries, warps, and resident blocks."""
+        """Whether to use Hopper's wgmma, a warp's tiles of 16 queries, warps, and resident blocks."""
         busy = heads * ceil_div(queries, 128) >= self.device.processors
         if self.device.arch != 90 or self.device.nvrtc < WGMMA_NVRTC:
             fits = size <= 64 and self.device.arch < 120  # two tiles in a thread's registers
@@ -115,8 +117,8 @@ class AttentionOps(KernelOps):
         v: Array | None = None,
     ) -> Array:
         batch, queries, heads, size = q.shape
-        everyone = batch * queries * heads
-        group, warps, splits = self.split_shape(everyone, heads // kv.k.shape[2], kv.k.shape[1], size)
+        query_heads = batch * queries * heads
+        group, warps, splits = self.split_shape(query_heads, heads // kv.k.shape[2], kv.k.shape[1], size)
         launch = self.kernel(
             "flash_decode",
             SIZE=size,
@@ -125,13 +127,13 @@ class AttentionOps(KernelOps):
             GROUP=group,
             WARPS=warps,
         )
-        partials = self.xp.empty(everyone * splits * (size + 2), self.wide) if splits > 1 else None
-        return self.attended(
+        partials = self.xp.empty(query_heads * splits * (size + 2), self.wide) if splits > 1 else None
+        return self.launch_attention(
             launch, (splits, heads // group, batch * queries), warps, q, kv, pos,
             new_k=k, new_v=v, inv_freq=inv_freq, partials=partials, arrivals=self.arrivals,
         )  # fmt: skip
 
-    def attended(
+    def launch_attention(
         self,
         launch: Callable[..., None],
         grid: Grid,
@@ -145,7 +147,7 @@ class AttentionOps(KernelOps):
         y = self.xp.empty((batch, queries, heads * size), self.dtype)
         launch(
             grid, 32 * warps, q=q, k=kv.k, v=kv.v, y=y, scale=size**-0.5, **more,
-            pos=self.tidy(pos, "int32"), slot=self.tidy(kv.slot, "int32"),
+            pos=self.contiguous(pos, "int32"), slot=self.contiguous(kv.slot, "int32"),
             queries=queries, keys=kv.k.shape[1], group=heads // kv.k.shape[2],
         )  # fmt: skip
         return y

@@ -1,4 +1,4 @@
-"""Large matmuls through cuBLASLt, which adds bias and residual itself and can be recorded in a graph.
+"""Large matmuls through cuBLASLt, which adds bias and residual itself and can be captured in a graph.
 
 CuPy wraps only the older cuBLAS, and refuses it during capture.
 """

@@ -1,4 +1,4 @@
-"""The seam between the backend and a card: arrays, kernel launches, large matmuls and recording.
+"""The seam between the backend and a card: arrays, kernel launches, large matmuls and graph capture.
 
 The tests put a host emulator behind the same seam.
 """

@@ -4,7 +4,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Encoded, Linear
 
 from .fp8 import Fp8Ops
-from .launching import ceil_div
+from .kernel_ops import ceil_div
 
 FEW_QUERIES = 16  # of one row; for more, it is cheaper to make the keys and values
 # Doing without keys and values saves half their bytes in each layer of a step, and costs two more kernels.
@@ -31,7 +31,7 @@ class EncoderAttentionOps(Fp8Ops):
         return self.cross_kv_layer_bytes // (2 * length * heads * size * self.dtype.itemsize)
 
     def pack_encoded(self, x: Array) -> Array:
-        return self.convert_fp8(x, "uint8") if self.storage == "fp8" and not self.bf16 else self.tidy(x)
+        return self.convert_fp8(x, "uint8") if self.storage == "fp8" and not self.bf16 else self.contiguous(x)
 
     def keys_per_split(self, rows: int, keys: int) -> int:
         """A processor holds one block, so the blocks should come in whole waves. Each costs about 4 tiles."""
@@ -51,7 +51,7 @@ class EncoderAttentionOps(Fp8Ops):
         absorbed = xp.empty((rows, heads, width), self.dtype)
         self.kernel("absorb_keys", D=width, SIZE=size, INT8=int8)(
             (width // 64, heads, ceil_div(rows, 64)), 128,
-            q=self.tidy(q), weight=w.weight, scale=w.scale, y=absorbed, rows=rows,
+            q=self.contiguous(q), weight=w.weight, scale=w.scale, y=absorbed, rows=rows,
         )  # fmt: skip
 
         per_split = self.keys_per_split(rows, keys)
@@ -67,7 +67,7 @@ class EncoderAttentionOps(Fp8Ops):
         )
         launch(
             (rows, splits, 1), 32 * warps, q=absorbed, states=audio.states,
-            slot=self.tidy(audio.slot, "int32"), partials=partials, peaks=peaks, totals=totals,
+            slot=self.contiguous(audio.slot, "int32"), partials=partials, peaks=peaks, totals=totals,
             queries=queries, keys=keys, keys_per_split=per_split, scale=size**-0.5,
         )  # fmt: skip
 

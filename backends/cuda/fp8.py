@@ -9,7 +9,7 @@ from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Activation, Linear, Norm
 
 from .device import Device
-from .launching import ceil_div
+from .kernel_ops import ceil_div
 from .matrices import ACTS, NORMS, WIDEST_NORM, MatrixOps, norm_arguments
 
 SHRINK = 2.0**-8  # on both sides of an unscaled product, so that 8,192 times 448 squared fits float16
@@ -23,7 +23,7 @@ class Fp8Ops(MatrixOps):
 
     def convert_fp8(self, x: Array, dtype: Any) -> Array:
         """uint8 stands for E4M3, on either side."""
-        x, y = self.xp.ascontiguousarray(x), self.xp.empty(x.shape, dtype)
+        x, y = x if x.itemsize == 1 else self.contiguous(x), self.xp.empty(x.shape, dtype)
         launch = self.kernel("convert_fp8", FROM_FP8=x.itemsize == 1, TO_FP8=y.itemsize == 1)
         launch((ceil_div(x.size, 2048), 1, 1), 256, x=x, y=y, size=x.size)
         return y
@@ -31,7 +31,7 @@ class Fp8Ops(MatrixOps):
     def round_to_fp8(self, x: Array) -> Array:
         if x.size % 8 or self.storage != "fp8":
             return self.reference.round_to_fp8(x)
-        return self.convert_fp8(self.tidy(x), self.dtype)
+        return self.convert_fp8(x, self.dtype)
 
     def project(
         self,
@@ -50,13 +50,13 @@ class Fp8Ops(MatrixOps):
             y = self.reference.linear(x if norm is None else self.norm(x, norm), w, act, residual)
             return y.astype(dtype, copy=False)
         assert w.scale is not None
-        rows, residual = x.size // inputs, self.tidy(residual)
+        rows, residual = x.size // inputs, self.contiguous(residual)
         bits, scale = xp.empty(x.shape, "uint8"), xp.empty(rows, self.wide)
         launch = self.kernel("norm", D=inputs, NORM=NORMS[type(norm)], FP8=True)
         launch(
             (ceil_div(rows, 4), 1, 1),
             128,
-            x=self.tidy(x),
+            x=self.contiguous(x),
             y=bits,
             scale=scale,
             rows=rows,

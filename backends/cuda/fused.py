@@ -1,4 +1,4 @@
-"""The `cuda` backend: fused kernels, and graphs of whatever comes again."""
+"""The `cuda` backend: fused kernels, and CUDA graphs of the work that repeats."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,7 +9,7 @@ from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 from .attention import AttentionOps
 from .device import Device
 from .encoder_attention import EncoderAttentionOps
-from .launching import NotCapturable, ceil_div
+from .kernel_ops import NotCapturable, ceil_div
 from .vad import RecurrenceOps
 
 R = TypeVar("R")
@@ -37,8 +37,8 @@ class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
         del arguments["slot"], arguments["cross_slot"], arguments["output_ids"]
         per_row, per_token = (stride // 4 for stride in rows.output_ids.strides)
         self.kernel("next_token", TIMESTAMPS=rules.timestamps is not None)(
-            (batch, 1, 1), 1024, logits=self.tidy(logits, self.wide), vocabulary=vocabulary, **arguments,
-            tokens=rows.output_ids, per_row=per_row, per_token=per_token,
+            (batch, 1, 1), 1024, logits=self.contiguous(logits, self.wide), vocabulary=vocabulary,
+            tokens=rows.output_ids, per_row=per_row, per_token=per_token, **arguments,
             top_k=rules.top_k or 0, top_p=1 if rules.top_p is None else rules.top_p,
             num_candidates=num_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
         )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Any
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Activation, LayerNorm, Linear, Norm, RMSNorm
 
-from .launching import KernelOps, ceil_div
+from .kernel_ops import KernelOps, ceil_div
 
 ACTS = {None: 0, "gelu": 1, "relu": 2, "silu": 3, "swiglu": 4}  # as in common.cuh
 NORMS = {type(None): 0, LayerNorm: 1, RMSNorm: 2}
@@ -18,15 +18,15 @@ class MatrixOps(KernelOps):
     def embed(self, ids: Array, table: Linear, residual: Array | None = None) -> Array:
         if table.weight.shape[1] % 8:
             return self.reference.embed(ids, table, residual)
-        return self.table_rows(self.tidy(ids, "int32"), ids.shape, table, residual)
+        return self.gather_rows(self.contiguous(ids, "int32"), ids.shape, table, residual)
 
-    def table_rows(
+    def gather_rows(
         self, ids: Array | None, shape: tuple[int, ...], w: Linear, residual: Array | None
     ) -> Array:
         width = w.weight.shape[1]
         y = self.xp.empty((*shape, width), self.dtype)
         launch = self.kernel("embed", INT8=w.scale is not None)
-        residual = self.tidy(residual)
+        residual = self.contiguous(residual)
         launch(
             (y.size // width, 1, 1),
             128,
@@ -62,7 +62,7 @@ class MatrixOps(KernelOps):
         """act(norm(x) W^T + bias) + residual"""
         (height, inputs), int8 = w.weight.shape, w.scale is not None
         rows, outputs = x.size // inputs, height // 2 if act == "swiglu" else height
-        x, residual = self.tidy(x), self.tidy(residual)
+        x, residual = self.contiguous(x), self.contiguous(residual)
         if rows <= (GEMV_ROWS_INT8 if int8 else GEMV_ROWS) and inputs % (64 if int8 else 32) == 0:
             if norm is not None and inputs > 5120:  # its gains would not fit in shared memory
                 x, norm = self.norm(x, norm), None
@@ -79,7 +79,7 @@ class MatrixOps(KernelOps):
             return self.reference.linear(x, w, act, residual).astype(dtype, copy=False)
         y = self.xp.empty((*x.shape[:-1], height), dtype)
         self.device.matmul(
-            x, self.table_rows(None, (height,), w, None) if int8 else w.weight, w.bias, residual, y
+            x, self.gather_rows(None, (height,), w, None) if int8 else w.weight, w.bias, residual, y
         )
         return self.activated(y, act)
 
@@ -98,7 +98,7 @@ class MatrixOps(KernelOps):
             return super().conv1d(x, w, stride, act)
         columns = self.xp.empty((batch, ceil_div(length, stride), width), self.dtype)
         self.kernel("im2col")(
-            (columns.shape[1], batch, 1), 128, x=self.tidy(x), y=columns,
+            (columns.shape[1], batch, 1), 128, x=self.contiguous(x), y=columns,
             length=length, channels=channels, taps=width // channels, stride=stride,
         )  # fmt: skip
         return self.linear(columns, w, act)
@@ -134,7 +134,13 @@ class MatrixOps(KernelOps):
         y, rows = self.xp.empty(x.shape, self.dtype), x.size // width
         launch = self.kernel("norm", D=width, NORM=NORMS[type(w)], FP8=False)
         launch(
-            (ceil_div(rows, 4), 1, 1), 128, x=self.tidy(x), y=y, scale=None, rows=rows, **norm_arguments(w)
+            (ceil_div(rows, 4), 1, 1),
+            128,
+            x=self.contiguous(x),
+            y=y,
+            scale=None,
+            rows=rows,
+            **norm_arguments(w),
         )
         return y
 

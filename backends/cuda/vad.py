@@ -3,7 +3,7 @@
 from refimpl.backend import Ops
 from refimpl.reference.arrays import Array
 
-from .launching import KernelOps
+from .kernel_ops import KernelOps
 
 
 class RecurrenceOps(KernelOps):
@@ -15,7 +15,7 @@ class RecurrenceOps(KernelOps):
         if cells % 16 or cells > 128:
             return self.reference.bilstm(x, recurrent)
         y = self.xp.empty((batch, length, 2 * cells), self.wide)
-        x, recurrent = self.tidy(x, self.wide), self.tidy(recurrent, self.wide)
+        x, recurrent = self.contiguous(x, self.wide), self.contiguous(recurrent, self.wide)
         self.kernel("bilstm", CELLS=cells)(
             (batch, 2, 1), 2 * cells, x=x, recurrent=recurrent, y=y, length=length
         )

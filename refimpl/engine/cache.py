@@ -50,9 +50,8 @@ class KVCache:
     def allocate_cross(self, jobs: Sequence[Job]) -> None:
         """A job shares the slot that holds its audio already, as a retry of the same window does."""
         ops, net = self.ops, self.net
-        if self.arrays.encoded is not None and not self.jobs and not net.skips_cross_kv(ops, len(jobs)):
-            self.encoded.clear()
-            self.grow(encoded=None)
+        if self.arrays.encoded is not None and not self.encoded and not net.skips_cross_kv(ops, len(jobs)):
+            self.grow(encoded=None)  # only after a rest, since the graphs are lost
         held = {id(audio): slot for slot, audio in self.encoded.items()}
         taken = {job.cross_slot for job in self.jobs} | {held.get(id(job.request.audio)) for job in jobs}
         free, fresh = (slot for slot in count() if slot not in taken), dict[int, Array]()

@@ -1,6 +1,6 @@
 """A host stand-in for a GPU, behind the backend's `Device` seam. It is test equipment, and times nothing.
 
-The kernels' own text is built by g++ and run on fibers. A recording replays its launches with the
+The kernels' own text is built by g++ and run on fibers. A captured graph replays its launches with the
 arguments frozen, as a CUDA graph does, so Python work inside a step is lost here as it is there.
 """
 
@@ -56,7 +56,7 @@ def fibers():
 
 
 class GuardedNumpy:
-    """numpy, but `empty` is poisoned and fenced, and a recording repeats the functions that it sees."""
+    """numpy, but `empty` is poisoned and fenced, and a graph repeats the functions that it sees."""
 
     def __init__(self, device):
         self.device, self.recent = device, []

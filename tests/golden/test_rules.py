@@ -15,7 +15,7 @@ from refimpl.whisper.checks import whisper_options
 from refimpl.whisper.decoding import DecodingResult
 from refimpl.whisper.sequential import Sequential, cut
 from refimpl.whisper.tokenizer import PUBLISHED, Tokenizer
-from refimpl_backends.cpu import choice
+from refimpl_backends.cpu import sampling as cpu_sampling
 
 
 @pytest.fixture(
@@ -46,7 +46,9 @@ def batch(request, golden):
 
 
 @pytest.mark.parametrize(
-    "constrain", [lambda *args: sampling.apply_rules(np, *args), choice.apply_rules], ids=["numpy", "cpu"]
+    "constrain",
+    [lambda *args: sampling.apply_rules(np, *args), cpu_sampling.apply_rules],
+    ids=["numpy", "cpu"],
 )
 def test_the_same_tokens_are_allowed(batch, constrain):
     cases, allowed, logits, state, rules = batch

@@ -1,5 +1,5 @@
 // The activation after a large matmul: cuBLAS's own GELU is the tanh form. y may be x, except with SwiGLU.
-// It goes backwards, since the end of x is what the cache still holds.
+// It starts at the end of x, which the matmul wrote last and is still in the L2 cache.
 
 struct Args {
   const Half* x;

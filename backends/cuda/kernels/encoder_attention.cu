@@ -93,19 +93,19 @@ KERNEL(THREADS, 1) {
         UNROLL for (auto& part : shared.scores) score[i] += part[head][2 * pair + i];
         score[i] = base + 2 * pair + i < end ? score[i] * (a.scale * LOG2E * UNIT) : -INF;
       }
-      const float top = fmaxf(peak, max_lanes<8>(fmaxf(score[0], score[1]))), fade = fast_exp2(peak - top);
+      const float top = fmaxf(peak, max_lanes<8>(fmaxf(score[0], score[1]))), correction = fast_exp2(peak - top);
       const float low = fast_exp2(score[0] - top), high = fast_exp2(score[1] - top);
-      peak = top, total = total * fade + low + high;
+      peak = top, total = total * correction + low + high;
       shared.probabilities[head][pair] = pack(low, high);
-      if (pair == 0) shared.factors[head] = fade;
+      if (pair == 0) shared.factors[head] = correction;
     }
     __syncthreads();
 
     u32 p[TILES][2];
     UNROLL for (int n = 0; n < TILES; n++)
       UNROLL for (int j = 0; j < 2; j++) {
-        const float fade = shared.factors[8 * n + 2 * t + j];
-        UNROLL for (int i = 0; i < STEPS; i++) y[i][n][j] *= fade, y[i][n][j + 2] *= fade;
+        const float correction = shared.factors[8 * n + 2 * t + j];
+        UNROLL for (int i = 0; i < STEPS; i++) y[i][n][j] *= correction, y[i][n][j + 2] *= correction;
         p[n][j] = shared.probabilities[8 * n + g][t + 4 * j];
       }
     each_fragment<true>(slice, [&](int i, u32 a0, u32 a1, u32 a2, u32 a3) {

@@ -94,7 +94,7 @@ KERNEL(THREADS, BLOCKS) {
   }
   const float scale = a.scale * LOG2E;
 
-  // ptxas 13.0 overwrites the register operands of Hopper's products even when a loop still needs them.
+  // ptxas 13.0 overwrites the register operands of wgmma even when a loop still needs them.
   // So there the queries wait in shared memory, and are loaded afresh for each tile.
   Vec* parked = (Vec*)(tiles + 4 * TILE_BYTES) + threadIdx.x;
   UNROLL for (int i = 0; WGMMA && i < TILES * SIZE / 16; i++) {
@@ -122,9 +122,9 @@ KERNEL(THREADS, BLOCKS) {
       float top = peak[r];
       UNROLL for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, score(i));
       top = max_lanes<4>(top);
-      const float fade = fast_exp2((peak[r] - top) * scale), offset = top * scale;
-      peak[r] = top, total[r] *= fade;
-      UNROLL for (int i = 0; i < SIZE / 4; i++) y[r / 2][i / 2][r % 2 * 2 + i % 2] *= fade;
+      const float correction = fast_exp2((peak[r] - top) * scale), offset = top * scale;
+      peak[r] = top, total[r] *= correction;
+      UNROLL for (int i = 0; i < SIZE / 4; i++) y[r / 2][i / 2][r % 2 * 2 + i % 2] *= correction;
       UNROLL for (int i = 0; i < KEYS / 8; i++) {
         const float low = fast_exp2(score(2 * i) * scale - offset), high = fast_exp2(score(2 * i + 1) * scale - offset);
         total[r] += low + high;

@@ -50,9 +50,9 @@ KERNEL(THREADS, 1) {
     if (const int i = start + u * TEAMS + team; i < cached && tid % 2 == 0) prefetch(key(i)), prefetch(value(i));
 #if ROTATE
   const Rotation<SIZE> rotation(a.inv_freq, length - 1, offset);
-  auto turned = [&](const Half* x) { return rotation.of(x); };
+  auto rotated = [&](const Half* x) { return rotation.of(x); };
 #else
-  auto turned = [&](const Half* x) { return load(x + offset); };
+  auto rotated = [&](const Half* x) { return load(x + offset); };
 #endif
   await_inputs();
   if (start >= end) return;
@@ -68,8 +68,8 @@ KERNEL(THREADS, 1) {
   fetch(start);
   Floats q[GROUP], y[GROUP] = {};
   float peak[GROUP], total[GROUP] = {};
-  UNROLL for (int h = 0; h < GROUP; h++) q[h] = widen(turned(at(a.q, b, t, head + h))), peak[h] = -1e30f;
-  const Vec new_k = FRESH ? turned(at(a.new_k, b, t, key_head)) : Vec{};
+  UNROLL for (int h = 0; h < GROUP; h++) q[h] = widen(rotated(at(a.q, b, t, head + h))), peak[h] = -1e30f;
+  const Vec new_k = FRESH ? rotated(at(a.new_k, b, t, key_head)) : Vec{};
   const Vec new_v = FRESH ? load(at(a.new_v, b, t, key_head) + offset) : Vec{};
   if (FRESH && end == length && team == 0 && !idle && head % a.group == 0)
     *(Vec*)key(length - 1) = new_k, *(Vec*)value(length - 1) = new_v;
@@ -91,9 +91,9 @@ KERNEL(THREADS, 1) {
     UNROLL for (int h = 0; h < GROUP; h++) {
       float top = peak[h];
       UNROLL for (float score : s[h]) top = fmaxf(top, score);
-      const float fade = fast_exp2(peak[h] - top);
-      peak[h] = top, total[h] *= fade;
-      UNROLL for (float& sum : y[h].f) sum *= fade;
+      const float correction = fast_exp2(peak[h] - top);
+      peak[h] = top, total[h] *= correction;
+      UNROLL for (float& sum : y[h].f) sum *= correction;
       UNROLL for (int u = 0; u < DEPTH; u++) {
         const float p = fast_exp2(s[h][u] - top);
         const Floats x = widen(v[u]);
@@ -107,9 +107,9 @@ KERNEL(THREADS, 1) {
 
   // Merge the teams of a warp, then the warps, then the blocks.
   UNROLL for (int h = 0; h < GROUP; h++) {
-    const float top = max_lanes(peak[h]), fade = fast_exp2(peak[h] - top);
+    const float top = max_lanes(peak[h]), correction = fast_exp2(peak[h] - top);
     auto over_teams = [&](float x) {
-      x *= fade;
+      x *= correction;
       UNROLL for (int step = LANES; step < 32; step *= 2) x += __shfl_xor_sync(~0u, x, step);
       return x;
     };
@@ -127,8 +127,8 @@ KERNEL(THREADS, 1) {
     Merged all;
     UNROLL for (auto& warp : records) all.peak = fmaxf(all.peak, warp[h][PEAK]);
     UNROLL for (auto& warp : records) {
-      const float fade = fast_exp2(warp[h][PEAK] - all.peak);
-      all.total += warp[h][TOTAL] * fade, all.value += warp[h][d] * fade;
+      const float correction = fast_exp2(warp[h][PEAK] - all.peak);
+      all.total += warp[h][TOTAL] * correction, all.value += warp[h][d] * correction;
     }
     if (splits == 1) {
       a.y[first * SIZE + i] = narrow(__fdividef(all.value, all.total));

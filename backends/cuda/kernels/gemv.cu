@@ -108,12 +108,12 @@ KERNEL(THREADS, 1) {
     const int row = (tid + i * THREADS) / COLUMNS;
     if (row >= ROWS || first_row + row >= a.rows || first_column + column >= a.outputs) break;
     const float mean = NORM == LAYER ? total(moments, row, 0) * (1.f / K) : 0;
-    const float spread = NORM ? rsqrtf(fmaxf(total(moments, row, 1) * (1.f / K) - mean * mean, 0) + a.eps) : 1;
+    const float inv_std = NORM ? rsqrtf(fmaxf(total(moments, row, 1) * (1.f / K) - mean * mean, 0) + a.eps) : 1;
     float y[2] = {};
     UNROLL for (int half = 0; half < 16 / COLUMNS; half++) {
       const int j = column + 8 * half;
-      y[half] = total(products, row, j) * spread;
-      if (NORM == LAYER) y[half] += total(products, ROWS + 1, j) - mean * spread * total(products, ROWS, j);
+      y[half] = total(products, row, j) * inv_std;
+      if (NORM == LAYER) y[half] += total(products, ROWS + 1, j) - mean * inv_std * total(products, ROWS, j);
       y[half] = y[half] * scale[half] + bias[half];
     }
     const float result = activate<ACT>(y[0], y[1]) + widen(residual[i]);

@@ -1,4 +1,4 @@
-// Every instruction that plain C++ cannot say. The host emulator replaces this file, and only this one.
+// Every instruction that needs inline PTX. The host emulator replaces this file, and only this one.
 // ARCH is the compute capability (75, 80, ...); BF16 says which 16-bit type the bits of a `Half` are.
 // No CUDA header is included, which keeps compilation to a fraction of a second.
 
@@ -85,7 +85,7 @@ DEVICE Vec load_matrices(const Half* row) {
   return v;
 }
 
-// Hopper's product across four warps: c[64 x 8 COLUMNS] (+)= a[64x16] b. Each warp holds 16 rows of a and c,
+// Hopper's wgmma, across four warps: c[64 x 8 COLUMNS] (+)= a[64x16] b. Each warp holds 16 rows of a and c,
 // laid out as for mma(). b lies in shared memory in swizzled panels, k fastest unless TRANSPOSE.
 template <int COLUMNS, bool TRANSPOSE, int PANEL>
 DEVICE void start_product(float (*c)[4], const u32 (&a)[4], const char* b, int panel_bytes, bool add) {
@@ -109,7 +109,7 @@ DEVICE void finish_products() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-// The products run in the background, so the compiler must not move their registers' uses past this point.
+// wgmma is asynchronous, so the compiler must not move their registers' uses past this point.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T, int N>
@@ -163,7 +163,7 @@ DEVICE float load_fresh(const float* p) {
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// In a recorded step on Hopper, a kernel starts while earlier ones still run, and fetches its weights.
+// Programmatic dependent launch: in a graph on Hopper, a kernel starts early and fetches its weights.
 // Every kernel must call await_inputs() before it reads an activation or writes anything.
 DEVICE void start_next_kernel() {
 #if ARCH >= 90

@@ -1,5 +1,5 @@
-// All of refimpl/reference/sampling.py for one row: the logit rules, the filters, the draw, and the row's new state.
-// The rules leave two ranges of ids, one of text and one of times, so no masked copy of the logits is count.
+// refimpl/reference/sampling.py for one row: the logit rules, top-k, top-p, the draw and the row's new state.
+// The rules leave two ranges of ids, one of text and one of timestamps, so the logits are never masked.
 
 struct Args {
   const float *logits, *temperature;
@@ -42,7 +42,7 @@ DEVICE u32 hash32(u32 x) {
   return x ^ x >> 16;
 }
 
-// Floats in order, as unsigned integers.
+// Maps floats to unsigned integers in the same order.
 DEVICE float from_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 0x80000000u : ~rank); }
 
 struct Range {
@@ -74,7 +74,7 @@ KERNEL(THREADS, 1) {
     times.to = opened ? 0 : count ? end : min(a.timestamp_begin + a.max_initial + 1, end);
   }
 
-  // Shows `visit` this thread's share of a range, AHEAD logits at a time; banned ones are -inf.
+  // Calls `visit` on this thread's share of a range, AHEAD logits at a time; suppressed ones are -inf.
   auto scan = [&](Range range, auto visit) {
     for (int base = range.from + tid; base < range.to; base += AHEAD * THREADS) {
       float x[AHEAD];
@@ -123,7 +123,7 @@ KERNEL(THREADS, 1) {
 
   Choice chosen = best;
   if (temperature > 0 && log_total > -INF) {
-    auto cooled = [&](Choice x) { return (x.value - best.value) / temperature; };
+    auto tempered = [&](Choice x) { return (x.value - best.value) / temperature; };
     Choice floor = {-INF, a.vocabulary};  // only tokens that beat this may be drawn
     // The k-th largest logit, bit by bit. A bound that keeps exactly k tokens is as good.
     for (u32 rank = 0, bit = 1u << 31; a.top_k && bit; bit >>= 1) {
@@ -139,16 +139,16 @@ KERNEL(THREADS, 1) {
     while (true) {
       Choice draw = {-INF, 0};
       each([&](Choice x) {
-        if (!beats(x, floor) || cooled(x) < -20) return;  // the noise spans less than 20
+        if (!beats(x, floor) || tempered(x) < -20) return;  // the noise spans less than 20
         const float uniform = (float(hash32(stream ^ hash32(x.id)) >> 9) + 0.5f) / 8388608;
-        const Choice noisy = {cooled(x) - logf(-logf(uniform)), x.id};
+        const Choice noisy = {tempered(x) - logf(-logf(uniform)), x.id};
         if (beats(noisy, draw)) draw = noisy;
       });
       chosen.id = best_in_block(draw).id, chosen.value = logits[chosen.id];
       if (a.top_p >= 1 || chosen.id == best.id) break;
       float before = 0, all = 0;
       each([&](Choice x) {
-        const float mass = beats(x, kth) ? fast_exp2(cooled(x) * LOG2E) : 0;
+        const float mass = beats(x, kth) ? fast_exp2(tempered(x) * LOG2E) : 0;
         all += mass, before += beats(x, chosen) ? mass : 0;
       });
       if (!(sum_block(before) > a.top_p * sum_block(all))) break;

@@ -28,10 +28,11 @@ KERNEL(128, 1) {
   if (NORM == LAYER) each([&](Vec& v, int) { UNROLL for (float value : widen(v).f) sum += value; });
   const float mean = NORM == LAYER ? sum_lanes(sum) * (1.f / D) : 0;
   each([&](Vec& v, int) { UNROLL for (float value : widen(v).f) squares += (value - mean) * (value - mean); });
-  const float spread = rsqrtf(sum_lanes(squares) * (1.f / D) + a.eps);
+  const float inv_std = rsqrtf(sum_lanes(squares) * (1.f / D) + a.eps);
   auto normalised = [&](const Vec& v, int i) {
-    Floats y = widen(v), gain = widen(NORM ? load(a.gain + i) : Vec{}), shift = widen(NORM == LAYER ? load(a.shift + i) : Vec{});
-    UNROLL for (int j = 0; NORM && j < 8; j++) y.f[j] = (y.f[j] - mean) * spread * gain.f[j] + shift.f[j];
+    Floats y = widen(v), gain = widen(NORM ? load(a.gain + i) : Vec{});
+    const Floats shift = widen(NORM == LAYER ? load(a.shift + i) : Vec{});
+    UNROLL for (int j = 0; NORM && j < 8; j++) y.f[j] = (y.f[j] - mean) * inv_std * gain.f[j] + shift.f[j];
     return y;
   };
   if (!FP8) return each([&](Vec& v, int i) { *(Vec*)((Half*)a.y + row * D + i) = narrow(normalised(v, i)); });

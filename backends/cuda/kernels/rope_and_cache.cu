@@ -19,14 +19,14 @@ KERNEL(128, 1) {
   const int row = SCATTER && a.slot ? a.slot[b] : b, place = SCATTER ? pos : t;
 #if ROTATE
   const Rotation<SIZE> rotation(a.inv_freq, pos, offset);
-  auto turned = [&](const Half* head) { return rotation.of(head); };
+  auto rotated = [&](const Half* head) { return rotation.of(head); };
 #else
-  auto turned = [&](const Half* head) { return load(head + offset); };
+  auto rotated = [&](const Half* head) { return load(head + offset); };
 #endif
-  for (int h = first; h < a.q_heads; h += HEADS_AT_ONCE) *(Vec*)(at(a.q_out, b, t, h) + offset) = turned(at(a.q, b, t, h));
+  for (int h = first; h < a.q_heads; h += HEADS_AT_ONCE) *(Vec*)(at(a.q_out, b, t, h) + offset) = rotated(at(a.q, b, t, h));
   for (int h = first; h < a.k_heads; h += HEADS_AT_ONCE) {
     // With a run-time condition in place of SCATTER, NVRTC 12.0 and 12.4 never finish compiling this.
-    const Vec k = turned(at(a.k, b, t, h)), v = SCATTER ? load(at(a.v, b, t, h) + offset) : Vec{};
+    const Vec k = rotated(at(a.k, b, t, h)), v = SCATTER ? load(at(a.v, b, t, h) + offset) : Vec{};
     *(Vec*)(at(a.k_out, row, place, h) + offset) = k;
     if (SCATTER) *(Vec*)(at(a.v_out, row, place, h) + offset) = v;
   }

@@ -1,4 +1,4 @@
-"""The reference's choice of token, without its passes over the whole vocabulary where they change nothing."""
+"""The reference's logit rules and sampling, without the passes over the vocabulary that change nothing."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from refimpl.reference.ops import softmax
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 
 
-def keep_times_in_order(logits: Array, rows: Rows, at: Timestamps) -> None:
+def apply_timestamp_rules(logits: Array, rows: Rows, at: Timestamps) -> None:
     """The timestamp rules treat all text alike, so they run with its likeliest token standing for it."""
     shift = at.eot - 1
     short = logits[:, shift:].copy()
@@ -30,14 +30,14 @@ def apply_rules(logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:
             np, logits[:, ids], rows.num_generated, Masks(*(m[ids] for m in masks))
         )
     if rules.timestamps is not None:
-        keep_times_in_order(logits, rows, rules.timestamps)
+        apply_timestamp_rules(logits, rows, rules.timestamps)
     for row in logits:  # log_softmax in place, while the row is in the cache
         row -= row.max()
         row -= np.log(np.exp(row).sum())
     return logits
 
 
-def leaders(x: Array, n: int) -> Array:  # [V]
+def top_ids(x: Array, n: int) -> Array:  # [V]
     """The ids of the n largest values and of any that tie with them, in order."""
 
     def nth(values: Array) -> Array:
@@ -52,7 +52,7 @@ def leaders(x: Array, n: int) -> Array:  # [V]
 def draw(logits: Array, temperature: Array, noise: Array, rules: Rules) -> int:  # [V]
     logits = (logits - logits.max()) / temperature
     if rules.top_k is not None:
-        ids = leaders(logits, rules.top_k)
+        ids = top_ids(logits, rules.top_k)
         kept = logits[None, ids]
         kept = kept if rules.top_p is None else sampling.keep_top_p(np, kept, rules.top_p)
         return ids[(kept + noise[ids]).argmax()]
@@ -61,11 +61,11 @@ def draw(logits: Array, temperature: Array, noise: Array, rules: Rules) -> int: 
     if rules.top_p is None:
         return token
     # Only the winner has to be in the nucleus. If it is not, neither is any token that ranks after it.
-    chances = softmax(np, logits)
+    probabilities = softmax(np, logits)
     while True:
         before = logits > logits[token]
         before[:token] |= logits[:token] == logits[token]
-        if not (chances * before).sum(dtype=np.float64) > rules.top_p:
+        if not (probabilities * before).sum(dtype=np.float64) > rules.top_p:
             return token
         noisy[~before] = -np.inf
         token = noisy.argmax()
@@ -82,7 +82,7 @@ def sample(logits: Array, rows: Rows, rules: Rules) -> Array:  # [B,V] -> [B]
 def beam_candidates(logprobs: Array, n: int) -> tuple[Array, Array]:  # [B,V] -> 2 x [B,n]
     found = []
     for row in logprobs:
-        ids = leaders(row, n)
+        ids = top_ids(row, n)
         found.append(ids[np.argsort(-row[ids], kind="stable")[:n]])
     values = np.take_along_axis(logprobs, np.array(found), axis=-1)
     return np.where(values == -np.inf, 0, found), values  # as in the reference, once no token is left

@@ -1,4 +1,4 @@
-"""What the cuda backend's ops share: compiled kernels, and the way back to the reference."""
+"""What the cuda backend's ops share: compiled kernels, and the fallback to the reference ops."""
 
 from collections.abc import Callable
 from typing import Any, overload
@@ -12,7 +12,7 @@ from .source import packer
 
 
 class NotCapturable(Exception):
-    """A step needs a reference op, and CuPy cannot record its matmuls."""
+    """A step needs a reference op, and CuPy cannot capture its matmuls."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -42,9 +42,9 @@ class KernelOps(CupyOps):
         return super()
 
     @overload
-    def tidy(self, x: Array, dtype: object = None) -> Array: ...
+    def contiguous(self, x: Array, dtype: object = None) -> Array: ...
     @overload
-    def tidy(self, x: Array | None, dtype: object = None) -> Array | None: ...
-    def tidy(self, x: Array | None, dtype: object = None) -> Array | None:
+    def contiguous(self, x: Array | None, dtype: object = None) -> Array | None: ...
+    def contiguous(self, x: Array | None, dtype: object = None) -> Array | None:
         """Contiguous and of the right type, as it nearly always is already."""
         return None if x is None else self.xp.ascontiguousarray(x, dtype or self.dtype)
