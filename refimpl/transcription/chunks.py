@@ -91,11 +91,12 @@ class Chunk:
         )
 
     def best_pause(self, first: int, last: int, toll: Array | float = 0.0) -> int:
-        """The best place to cut from `first` to `last`. `toll` is added to each one's decibels."""
+        """The best place to cut from `first` to `last`. A clear pause is worth a `toll` of about 50."""
         margin = min(first, 50)
         near = self[first - margin : last + 50]
         level = np.maximum(near.decibels, near.decibels.max() - 50)  # digital silence is no better a pause
-        cost = (smooth(level, 15) + smooth(level, 40)) / 2 + 20 * smooth(near.speech, 20)
+        level = (smooth(level, 15) + smooth(level, 40)) / 2
+        cost = 45 * level / max(np.ptp(level), 1) + 20 * smooth(near.speech, 20)  # noise makes pauses shallow
         return first + int(np.argmin(cost[margin : margin + last - first + 1] + toll))
 
     def cut(self, longest: int, ended: bool) -> tuple[list["Chunk"], "Chunk"]:
