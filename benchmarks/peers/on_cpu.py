@@ -36,10 +36,11 @@ def load_faster_whisper(folder):
 
 
 def faster_whisper(folder, path, batched=""):
+    import soundfile
     from faster_whisper import BatchedInferencePipeline
 
-    model = load_faster_whisper(folder)
-    segments, _ = (BatchedInferencePipeline(model) if batched else model).transcribe(path, **GREEDY)
+    model, samples = load_faster_whisper(folder), soundfile.read(path, dtype="float32")[0]
+    segments, _ = (BatchedInferencePipeline(model) if batched else model).transcribe(samples, **GREEDY)
     return "".join(segment.text for segment in segments)
 
 
