@@ -27,6 +27,8 @@ from .sequential import is_anomalous
 Spans = list[tuple[int, int]]  # of frames
 WORD = 20  # frames of sure speech that must hold a word,
 SENTENCE = 200  # and those that must hold several
+FRAMES_PER_TOKEN = 100  # of sure speech, at most
+CERTAIN = 0.98  # the VAD reaches this in nearly every sentence, and hardly ever in music
 PROOF = 4.0  # nats that doubtful text must gain by its audio, and half a nat more for each second
 
 
@@ -102,16 +104,18 @@ class Chunked(Transcription):
     def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""
         options, results, speech = self.options, list[DecodingResult](), self.sure(chunk).sum()
-        for n in range(len(options.temperature)):
+        worthwhile = not self.has_vad or (speech >= SENTENCE and chunk.speech.max() > CERTAIN)
+        for n in range(len(options.temperature) if worthwhile else 1):
             result = yield from self.decoding.decode(encoded, int(chunk.frames[0]), code, history, n)
-            miscounted = result.repetitive(options) or 100 * len(result.tokens) < speech
-            if not result.needs_fallback(options) or (self.has_vad and speech < SENTENCE):
-                return result
-            if miscounted and (result.stopped or len(chunk.phrases) > 1):
-                return result
             results.append(result)
+            miscounted = result.repetitive(options) or FRAMES_PER_TOKEN * len(result.tokens) < speech
+            if not result.needs_fallback(options) or (
+                miscounted and (result.stopped or len(chunk.phrases) > 1)
+            ):
+                break
             history = () if result.repetitive(options) else history  # it may have fed the loop
-        return max(results, key=lambda result: (not result.repetitive(options), result.avg_logprob))
+        # A loop has a high probability. Even so it is better than the gibberish of a high temperature.
+        return max(results, key=lambda result: result.avg_logprob - 1.5 * result.repetitive(options))
 
     def checked(self, chunk: Chunk, encoded: Array, result: DecodingResult) -> Work[list[Segment]]:
         """Align the text, drop hallucinations, and decode again what was repeated or skipped."""
@@ -127,7 +131,10 @@ class Chunked(Transcription):
             end = np.flatnonzero(copies[: copies.argmax()] == 1)[-1] + 1  # of the loop's first turn
             tokens, worded = tokens[: worded[end]], worded[:end]
         spans = pairwise([0, *chunk.joins, len(chunk)] if options.no_speech_threshold is not None else [])
-        doubtful = [(a, b) for a, b in spans if sure[a:b].sum() < WORD or result.silent(options)]
+        weak = result.unsure(options) or FRAMES_PER_TOKEN * len(tokens) < sure.sum()
+        doubtful = [
+            (a, b) for a, b in spans if sure[a:b].sum() < WORD or (weak and chunk.speech[a:b].max() < CERTAIN)
+        ]
 
         prompt = decoding.sot_sequence(result.language) + decoding.prefix
         forced = Forced(encoded, prompt, tokens, len(chunk), options.word_timestamps or bool(doubtful))
@@ -151,8 +158,9 @@ class Chunked(Transcription):
         for start, stop in repeats:
             found += yield from self.segments(chunk[start:stop], code=result.language)
         more = (yield from self.segments(chunk[skipped])) if skipped.any() else []
-        # A brief sound that was skipped is often a breath or a cough, so its text must be confident.
-        least = options.logprob_threshold if speech[skipped].sum() < SENTENCE else None
+        # What was skipped is often a cough or music, so its text must be confident unless the VAD is certain.
+        sentence = speech[skipped].sum() >= SENTENCE and chunk.speech[skipped].max() > CERTAIN
+        least = None if sentence else options.logprob_threshold
         return found + [segment for segment in more if least is None or segment.avg_logprob > least]
 
     def supported(self, forced: Forced, logprobs: Array, frames: Array, spans: Spans) -> Work[Array]:
