@@ -52,8 +52,7 @@ class CpuOps(Ops):
         return super().attend(q, k, v, pos, None, cache)
 
     def spectrum(self, frames: Array, fourier: Array) -> Array:
-        z = np.fft.rfft(frames, norm="ortho")  # without a norm, numpy takes its slower float64 route
-        return (z.real * z.real + z.imag * z.imag) * frames.shape[-1]
+        return elementwise.spectrum(frames)
 
     def apply_rules(self, logits: Array, rows: Rows, rules: Rules, masks: Masks) -> Array:
         return sampling.apply_rules(logits, rows, rules, masks)

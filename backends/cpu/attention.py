@@ -122,13 +122,15 @@ def attention(q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,
 
 
 def update_kv_cache(cache: KV, k: Array, v: Array, pos: Array) -> KV:
-    """A window's keys go to fresh memory, and threads share the page faults."""
+    """A window's keys and values go to fresh memory. Threads write them apart, to share the page faults."""
     if k.size < SHARED:
         return REFERENCE.update_kv_cache(cache, k, v, pos)
+    slot = np.arange(len(k)) if cache.slot is None else cache.slot
 
-    def write(heads: slice) -> None:
-        part = KV(cache.k[:, :, heads], cache.v[:, :, heads], cache.slot)
-        REFERENCE.update_kv_cache(part, k[:, :, heads], v[:, :, heads], pos)
+    def write(piece: tuple[Array, Array, slice]) -> None:
+        old, new, heads = piece
+        old[slot[:, None], pos, heads] = new[:, :, heads]
 
-    pool.each(write, spans(k.shape[2], k.shape[2], pool.size))
+    parts = spans(k.shape[2], k.shape[2], -(-pool.size // 2))
+    pool.each(write, [(old, new, heads) for heads in parts for old, new in [(cache.k, k), (cache.v, v)]])
     return cache

@@ -1,4 +1,4 @@
-"""Activations, norms and widening, in place and in pieces that stay in the cache."""
+"""Activations, norms, the FFT and casts, in pieces that stay in the cache."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -87,6 +87,19 @@ def norm(x: Array, w: Norm) -> Array:
             lambda part: normalise(rows[part], w, out[part]), spans(len(rows), PIECE // 2 // x.shape[-1])
         )
     return out.reshape(x.shape)
+
+
+def spectrum(frames: Array) -> Array:  # [..., N] -> [..., N/2 + 1]
+    size = frames.shape[-1]
+    rows = frames.reshape(-1, size)
+    out = empty((len(rows), size // 2 + 1), frames.dtype)
+
+    def transform(part: slice) -> None:
+        z = np.fft.rfft(rows[part], norm="ortho")  # without a norm, numpy takes its slower float64 route
+        np.multiply(z.real * z.real + z.imag * z.imag, size, out=out[part])
+
+    pool.each(transform, spans(len(rows), PIECE // 2 // size))
+    return out.reshape(*frames.shape[:-1], out.shape[1])
 
 
 def widen(x: Array, out: Array) -> Array:
