@@ -1,6 +1,5 @@
 """What the engine needs to know of a model, and how it runs the model over its KV caches."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,12 +28,9 @@ class Network(NamedTuple):
 
     def cache_bytes(self, ops: Ops, length: int, rows: int = 1) -> int:
         """The size of one request's state. Cross-attention needs no keys and values if it can do without."""
-        per_position, arrays = (
-            math.prod(kv_shape(self.weights)) * ops.dtype.itemsize,
-            2 * len(self.weights.blocks),
-        )
+        (heads, size), arrays = kv_shape(self.weights), 2 * len(self.weights.blocks)
         cross_arrays = arrays if self.max_cross_kv_windows(ops) is None else 1
-        return per_position * (arrays * length * rows + cross_arrays * self.cross_length)
+        return heads * size * ops.dtype.itemsize * (arrays * length * rows + cross_arrays * self.cross_length)
 
     def max_cross_kv_windows(self, ops: Ops) -> int | None:
         return ops.max_cross_kv_windows(self.cross_length, *kv_shape(self.weights)) if self.cross_kv else None
