@@ -114,5 +114,5 @@ class Passes:
         logits = ops.logits(states[first : first + len(item.text), :], decoder.norm, decoder.head)
         ids = xp.arange(logits.shape[1])
         logits = xp.where((ids < controls.eot) | (ids >= controls.timestamp_end), logits, -np.inf)
-        chosen = ops.asarray(np.array(item.text, np.int32)[:, None])
+        chosen = ops.asarray(np.array(item.text, np.int64)[:, None])
         return xp.take_along_axis(log_softmax(xp, logits), chosen, axis=1)[:, 0]

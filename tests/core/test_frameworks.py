@@ -225,3 +225,11 @@ def test_the_minimal_example(tmp_path):
         [sys.executable, ROOT / "examples" / "minimal_whisper.py", path], text=True
     )
     assert text.startswith("The morning train left the station") and "coffee was still warm" in text
+
+
+@pytest.mark.parametrize("name", ["array_api_strict", "torch"])
+def test_transcribe(name, whisper_tiny):
+    model, path = refimpl.load("tiny", pytest.importorskip(name)), ROOT / "tests" / "clips" / "thanks.ogg"
+    got, expected = (one.transcribe(path, word_timestamps=True) for one in (model, whisper_tiny))
+    assert got.text == expected.text != ""
+    assert [(s.start, s.end) for s in got.segments] == [(s.start, s.end) for s in expected.segments]
