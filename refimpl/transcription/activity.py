@@ -18,9 +18,8 @@ SAME_SPEECH = 0.3  # correlation of two channels' changes in loudness; different
 BLEED = 15  # decibels by which a channel's copy of the other one is quieter
 
 
-def speech_probabilities(
-    detector: vad.VoiceDetector, blocks: Sequence[Array]
-) -> list[Array]:  # [W,160000] -> [W,589]
+def speech_probabilities(detector: vad.VoiceDetector, blocks: Sequence[Array]) -> list[Array]:
+    """From each block's [W,160000] windows to its [W,589] frames."""
     speech = 1 - detector(np.concatenate(blocks))[:, :, 0]
     return np.split(speech, np.cumsum([len(block) for block in blocks])[:-1])
 

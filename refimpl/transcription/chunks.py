@@ -3,7 +3,7 @@
 Time is counted in the mel's frames, 100 to the second.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -48,9 +48,8 @@ class Chunk:
         return len(self.frames)
 
     def __getitem__(self, index: slice | Array) -> "Chunk":
-        return replace(
-            self, frames=self.frames[index], speech=self.speech[index], decibels=self.decibels[index]
-        )
+        arrays = self.frames, self.speech, self.decibels
+        return Chunk(self.recording, self.channel, *(array[index] for array in arrays))
 
     def __add__(self, other: "Chunk") -> "Chunk":
         pairs = (self.frames, other.frames), (self.speech, other.speech), (self.decibels, other.decibels)
@@ -83,12 +82,10 @@ class Chunk:
 
     def trimmed(self) -> "Chunk":
         """From the first speech to the last, with padding. It is empty if there is none."""
+        if not (self.speech > ONSET).any():
+            return self[:0]
         found = np.flatnonzero(self.speech > SPEECH)
-        return (
-            self[max(found[0] - PADDING, 0) : found[-1] + 1 + PADDING]
-            if (self.speech > ONSET).any()
-            else self[:0]
-        )
+        return self[max(found[0] - PADDING, 0) : found[-1] + 1 + PADDING]
 
     def best_pause(self, first: int, last: int, toll: Array | float = 0.0) -> int:
         """The best place to cut from `first` to `last`. A clear pause is worth a `toll` of about 50."""
@@ -132,6 +129,5 @@ class Chunk:
             at = self.best_pause(start + PHRASE // 4, stop - PHRASE // 4)
             return divided(start, at) + divided(at, stop)
 
-        return [
-            part for edges in pairwise(sorted([0, *joins, *middles, len(self)])) for part in divided(*edges)
-        ]
+        edges = sorted([0, *joins, *middles, len(self)])
+        return [part for start, stop in pairwise(edges) for part in divided(start, stop)]

@@ -110,13 +110,12 @@ class Transcriber(Model):
     def shown_events(self, audios: Iterable[Any], options: dict[str, Any]) -> Generator[Event, None, None]:
         verbose = options.pop("verbose", None)
         bar = options.pop("progress", None if verbose is None else not verbose)
+        count = len(audios) if isinstance(audios, Sized) else None
         events = self.events(audios, **options)  # bad options are refused now, and not at the first event
 
         def shown() -> Generator[Event, None, None]:
             with closing(events):
-                for index, event in with_progress(
-                    events, len(audios) if isinstance(audios, Sized) else None, bar
-                ):
+                for index, event in with_progress(events, count, bar):
                     for start, end, text in spoken([event] if verbose and isinstance(event, Segment) else []):
                         print(f"[{clock(start)} --> {clock(end)}] {printable(text)}")
                     yield index, event

@@ -12,7 +12,7 @@ from ..engine import Batched, Job, Request, Work
 from ..errors import InputError
 from ..model import MAX_BATCH_SIZE
 from ..reference.arrays import Array
-from ..reference.mel import RATE, WINDOW_FRAMES, WINDOW_SAMPLES
+from ..reference.mel import HOP, WINDOW_FRAMES, WINDOW_SAMPLES
 from ..transcript import Event, Segment, Transcript
 from ..transcription.chunks import Chunk
 from ..transcription.languages import language_code
@@ -68,44 +68,38 @@ class VoxtralTranscription(Transcription):
         self.spare = model.context - len(transcription_prompt(model.tokenizer, 0, self.language))
         if not (fits := 30 * (self.spare // (model.multimodal.chunk_rows + USUAL_TOKENS))):
             raise InputError(f"the model's context of {model.context} cannot hold 30 s of audio and its text")
-        seconds = (
-            min(PIECE, fits) if piece_seconds is None else number("piece_seconds", piece_seconds, 1, fits)
-        )
-        self.longest = round(100 * seconds)
-        self.batch_size = batch_size and whole("batch_size", batch_size, 1)
+        seconds = min(PIECE, fits) if piece_seconds is None else piece_seconds
+        self.longest = round(100 * number("piece_seconds", seconds, 1, fits))
+        self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
         self.rules = model.rules(None, None, [model.tokenizer.control("</s>")])
 
     def events(self, audios: Iterable[object]) -> Generator[Event, None, None]:
         model = self.model
         size = self.batch_size or model.max_batch_size(MAX_BATCH_SIZE, self.length(WINDOW_SAMPLES))
         detector = model.detector if self.vad else None
-        return LongForm(model.scheduler, lambda _: self, detector, size, self.rate, streaming=True).events(
-            audios
-        )
+        call = LongForm(model.scheduler, lambda _: self, detector, size, self.rate, streaming=True)
+        return call.events(audios)
 
     def limit(self, samples: int) -> int:
         room = self.spare - rows_for(self.model.multimodal, samples)
         return min(self.most or MOST_TOKENS * -(-samples // WINDOW_SAMPLES), room)
 
     def length(self, samples: int) -> int:
-        return (
-            self.model.context - self.spare + rows_for(self.model.multimodal, samples) + self.limit(samples)
-        )
+        """Of the prompt and the longest text, in tokens."""
+        prompt = self.model.context - self.spare + rows_for(self.model.multimodal, samples)
+        return prompt + self.limit(samples)
 
     def share(self, chunk: Chunk) -> float:
         """Unless the caller chose the batch size, a long chunk takes the memory of several short ones."""
-        return (
-            1
-            if self.batch_size
-            else max(self.length(len(chunk) * RATE // 100) / self.length(WINDOW_SAMPLES), 1)
-        )
+        ratio = self.length(len(chunk) * HOP) / self.length(WINDOW_SAMPLES)
+        return 1 if self.batch_size else max(ratio, 1)
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
         model, samples, seek = self.model, chunk.samples(), int(chunk.frames[0])
         clip = Clip(samples, rows_for(model.multimodal, len(samples)))
         audio = yield Batched(Encoder(model), clip, model.ops.encoder_batch_size)
         prompt = transcription_prompt(model.tokenizer, clip.rows, self.language)
-        seed = self.seed + seek * RATE // 100
+        seed = self.seed + seek * HOP
         job: Job = yield Request(prompt, self.limit(len(samples)), audio, self.temperature, seed, self.rules)
         best, (start, end) = job.best, chunk.times(0, len(chunk))
         if not best.stopped and self.most is None and len(chunk) > WINDOW_FRAMES:  # its end would be lost
@@ -117,15 +111,10 @@ class VoxtralTranscription(Transcription):
             cut = f"from {start:.1f} to {end:.1f} s was cut at the limit of {len(best.tokens)} tokens"
             warnings.warn(f"{chunk.recording.name}: the text {cut}", stacklevel=2)
         text = model.tokenizer.decode(best.tokens).strip()
-        scores = (
-            self.temperature,
-            best.score / (len(best.tokens) + best.stopped),
-            compression_ratio(text),
-            None,
-        )
-        segments.append(
-            Segment(0, seek, start, end, text and " " + text, best.tokens, *scores, language=self.language)
-        )
+        scores = best.score / (len(best.tokens) + best.stopped), compression_ratio(text), None
+        segment = Segment(0, seek, start, end, text and " " + text, best.tokens, self.temperature, *scores)
+        segment.language = self.language
+        segments.append(segment)
 
     def finish(self, transcript: Transcript) -> None:
         if not transcript.duration:

@@ -42,11 +42,8 @@ def merge_punctuation(words: Sequence[WordTokens], options: Options) -> list[Wor
     opening, start = "", 0
     for word in words:
         text, opening = opening + word.text, ""
-        if (
-            word is not words[-1]
-            and word.text[:1] == " "
-            and word.text.strip() in options.prepend_punctuations
-        ):
+        opens = word.text[:1] == " " and word.text.strip() in options.prepend_punctuations
+        if opens and word is not words[-1]:
             opening = text
             continue
         if merged and text in options.append_punctuations and not merged[-1].text.endswith(" "):
@@ -84,7 +81,5 @@ def token_frames(attention: Array) -> Array:  # [T + 1,S], the last row being th
     The stretch itself starts where the last token ended, so it would give every pause to the next word.
     """
     edges = dtw(-attention / np.maximum(np.linalg.norm(attention, axis=0), 1e-20))
-    masses = (
-        np.cumsum(row[start : max(stop, start + 1)]) for row, start, stop in zip(attention, edges, edges[1:])
-    )
+    masses = (np.cumsum(row[a : max(b, a + 1)]) for row, a, b in zip(attention, edges, edges[1:]))
     return 2 * (edges[:-1] + np.array([mass.searchsorted(mass[-1] / 2) for mass in masses], int))

@@ -46,9 +46,8 @@ class Chunked(Transcription):
         found = sorted((yield from self.segments(chunk, history)), key=lambda segment: segment.start)
         if (silence := self.options.hallucination_silence_threshold) is not None:
             gaps = [np.inf, *(b.start - a.end for a, b in pairwise(found)), np.inf]
-            found = [
-                s for s, near in zip(found, pairwise(gaps)) if min(near) <= silence or not is_anomalous(s)
-            ]
+            nearest = map(min, pairwise(gaps))
+            found = [s for s, gap in zip(found, nearest) if gap <= silence or not is_anomalous(s)]
         for segment in found:
             segment.words = segment.words if self.options.word_timestamps else None
             history = history + segment.tokens if segment.temperature <= 0.5 else []  # or it would mislead
@@ -90,16 +89,15 @@ class Chunked(Transcription):
     def decode_likeliest(
         self, chunk: Chunk, encoded: Array, p: Array, history: Sequence[int]
     ) -> Work[DecodingResult]:
-        bonuses, results = language.candidates(chunk, p, self.heard), dict[int, DecodingResult]()
+        """Decode in each language that is a candidate, and keep the best text that is not a loop."""
+        bonuses, results = language.candidates(chunk, p, self.heard), []
         history = history if list(bonuses) == [self.heard.argmax()] or not self.heard.any() else ()
-        for i in bonuses:
-            results[i] = yield from self.decode(chunk, encoded, CODES[i], history)
-        best = max(
-            results,
-            key=lambda i: (not results[i].repetitive(self.options), results[i].avg_logprob + bonuses[i]),
-        )
-        self.heard[best] += len(chunk) * p[best]
-        return results[best]
+        for i, bonus in bonuses.items():
+            result = yield from self.decode(chunk, encoded, CODES[i], history)
+            results.append((not result.repetitive(self.options), result.avg_logprob + bonus, i, result))
+        *_, index, result = max(results)
+        self.heard[index] += len(chunk) * p[index]
+        return result
 
     def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""
@@ -109,9 +107,8 @@ class Chunked(Transcription):
             result = yield from self.decoding.decode(encoded, int(chunk.frames[0]), code, history, n)
             results.append(result)
             miscounted = result.repetitive(options) or FRAMES_PER_TOKEN * len(result.tokens) < speech
-            if not result.needs_fallback(options) or (
-                miscounted and (result.stopped or len(chunk.phrases) > 1)
-            ):
+            left_to_cutting = miscounted and (result.stopped or len(chunk.phrases) > 1)
+            if left_to_cutting or not result.needs_fallback(options):
                 break
             history = () if result.repetitive(options) else history  # it may have fed the loop
         # A loop has a high probability. Even so it is better than the gibberish of a high temperature.
@@ -123,7 +120,7 @@ class Chunked(Transcription):
         names = [decoding.tokenizer.to_bytes([token]).lower().strip(b" .,?!-") for token in tokens]
         worded = np.flatnonzero(list(map(len, names)))  # the tokens that are more than punctuation
         copies = repetitions([names[i] for i in worded]) * (options.compression_ratio_threshold is not None)
-        # Without a VAD, the text shows whether there is speech, and only its end can be known to be missing.
+        # Without a VAD, speech is known to be missing only if the text reached the limit of tokens.
         speech = sure if self.has_vad else ~chunk.quiet & (not result.stopped)
         divisible = len(chunk.phrases) > 1 and (sure.sum() >= WORD or not self.has_vad)
         divisible &= not (result.silent(options) or options.prefix or options.sample_len)
@@ -145,10 +142,8 @@ class Chunked(Transcription):
         for start, stop in repeats:
             keep[start:stop] = False
 
-        doubtful = [
-            (a, b) for a, b in doubtful if ((frames >= a) & (frames < b) & keep[frames])[worded].any()
-        ]
-        if doubtful:
+        kept = frames[worded][keep[frames[worded]]]
+        if doubtful := [(a, b) for a, b in doubtful if ((kept >= a) & (kept < b)).any()]:
             real = yield from self.supported(forced, logprobs, frames, doubtful)
             if not real.all() and sure[real].sum() >= WORD:  # a real word may have been aligned there
                 return (yield from self.segments(chunk[real], code=result.language))
@@ -159,9 +154,10 @@ class Chunked(Transcription):
             found += yield from self.segments(chunk[start:stop], code=result.language)
         more = (yield from self.segments(chunk[skipped])) if skipped.any() else []
         # What was skipped is often a cough or music, so its text must be confident unless the VAD is certain.
-        sentence = speech[skipped].sum() >= SENTENCE and chunk.speech[skipped].max() > CERTAIN
-        least = None if sentence else options.logprob_threshold
-        return found + [segment for segment in more if least is None or segment.avg_logprob > least]
+        if speech[skipped].sum() < SENTENCE or chunk.speech[skipped].max() < CERTAIN:
+            least, most = options.logprob_threshold or -np.inf, options.compression_ratio_threshold or np.inf
+            more = [s for s in more if s.avg_logprob > least and s.compression_ratio < most]
+        return found + more
 
     def supported(self, forced: Forced, logprobs: Array, frames: Array, spans: Spans) -> Work[Array]:
         """A mask of the chunk without those of the spans whose text is a hallucination.
@@ -179,10 +175,8 @@ class Chunked(Transcription):
 
 def repetitions(tokens: Sequence[bytes]) -> Array:
     """Which copy of a repeated word or phrase each token is in, from 1; or 0 outside repetitions."""
-    copies, text = (
-        np.zeros(len(tokens), int),
-        "".join(chr(ord("A") + tokens.index(token)) for token in tokens),
-    )
+    copies = np.zeros(len(tokens), int)
+    text = "".join(chr(ord("A") + tokens.index(token)) for token in tokens)  # a letter for each kind of token
     for match in re.finditer(r"(.+?)\1+", text):
         copies[match.start() : match.end()] = 1 + np.arange(len(match[0])) // len(match[1])
     return copies

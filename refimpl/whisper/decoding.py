@@ -21,7 +21,7 @@ from .passes import Passes
 from .tokenizer import Tokenizer
 
 QUIET = 0.1  # a chunk whose loudest sample is below this is raised to it
-SHORT = 200  # frames
+SHORT = 200  # frames; a word or two are heard better with openai-whisper's padding
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,8 @@ class Decoding:
     """What the windows of one call share."""
 
     def __init__(self, passes: Passes, tokenizer: Tokenizer, options: Options, multilingual: bool) -> None:
-        self.passes, self.tokenizer, self.options, self.multilingual = (
-            passes,
-            tokenizer,
-            options,
-            multilingual,
-        )
-        self.language = options.language if multilingual else "en"
+        self.passes, self.tokenizer, self.options = passes, tokenizer, options
+        self.multilingual, self.language = multilingual, options.language if multilingual else "en"
         self.controls = ids = tokenizer.controls
         self.timestamps = options.sequential and not options.without_timestamps
         self.context = passes.weights.decoder.positions.weight.shape[0]
@@ -81,9 +76,8 @@ class Decoding:
         if not options.sequential:
             suppress |= {*ids.languages, *range(ids.no_timestamps, ids.timestamp_end)}
         blank = (tokenizer.space, ids.eot) if options.suppress_blank else ()
-        times = Timestamps(
-            ids.eot, ids.timestamp_begin, round(50 * options.max_initial_timestamp), ids.timestamp_end
-        )
+        max_initial = round(50 * options.max_initial_timestamp)
+        times = Timestamps(ids.eot, ids.timestamp_begin, max_initial, ids.timestamp_end)
         self.rules = Rules((ids.eot,), tuple(sorted(suppress)), blank, times if self.timestamps else None)
 
     def fitted(self, name: str, room: int) -> list[int]:
@@ -101,28 +95,22 @@ class Decoding:
     def encode(self, chunk: Chunk) -> Work[Array]:
         samples = chunk.samples()
         samples *= max(QUIET / max(samples.max(), -samples.min(), 1e-12), 1)
-        samples = np.pad(
-            np.pad(samples, (FRAME // 2, 0), "reflect"), (0, len(chunk) * HOP - len(samples) + FRAME // 2)
-        )
+        samples = np.pad(samples, (FRAME // 2, 0), "reflect")
+        samples = np.pad(samples, (0, len(chunk) * HOP + FRAME - len(samples)))
         padding = self.options.padding or ("mel" if len(chunk) < SHORT else "audio")
         return (yield self.batched(self.passes.encode, Window(samples, padding)))
 
     def silence(self) -> Work[Array]:
         """The encoding of an empty window. It is computed once for a model."""
         if not self.passes.silence:
-            self.passes.silence[:] = [
-                (yield self.batched(self.passes.encode, Window(np.zeros(FRAME), "audio")))
-            ]
+            encoded = yield self.batched(self.passes.encode, Window(np.zeros(FRAME), "audio"))
+            self.passes.silence[:] = [encoded]
         return self.passes.silence[0]
 
     def sot_sequence(self, language: str, timestamps: bool = False) -> list[int]:
         ids = self.controls
-        task = (
-            [ids.languages[CODES.index(language)], getattr(ids, self.options.task)]
-            if self.multilingual
-            else []
-        )
-        return [ids.sot, *task, *[ids.no_timestamps] * (not timestamps)]
+        task = [ids.languages[CODES.index(language)], getattr(ids, self.options.task)]
+        return [ids.sot, *task * self.multilingual, *[ids.no_timestamps] * (not timestamps)]
 
     def decode(
         self, encoded: Array, seek: int, language: str, history: Sequence[int], n: int

@@ -11,8 +11,8 @@ from ..transcription.chunks import SPEECH, Chunk
 from ..transcription.longform import Transcription
 from .decoding import Decoding
 
-CLEAR = 0.8  # a probability that settles a language,
-ENOUGH = 200  # given this many frames of speech
+CLEAR = 0.8  # a probability that settles a language
+ENOUGH = 200  # frames of speech that can show a new language
 UNMIXED = 0.97  # a chunk that is this sure of its language has no other in it
 PHRASE_STATES = 150  # encoder states that stand for a phrase
 
@@ -23,9 +23,8 @@ def probabilities(decoding: Decoding, encoded: Array, rows: Array) -> Work[Array
 
 def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[Array]:
     """Every fourth state of a long chunk tells as much as all of them, for a quarter of the cost."""
-    return (
-        yield from probabilities(decoding, encoded, np.arange(0, 1500, 4 if len(chunk) > 1000 else 1)[None])
-    )[0]
+    states = np.arange(0, 1500, 4 if len(chunk) > 1000 else 1)
+    return (yield from probabilities(decoding, encoded, states[None]))[0]
 
 
 def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
@@ -40,6 +39,7 @@ def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
         rivals = [first, home] if (chunk.speech > SPEECH).sum() >= ENOUGH else [home]
     else:
         rivals = [first, int(odds.argmax())] if odds.max() > 1 - CLEAR else [first]
+    # A known language has a head start on a short chunk. A rival that is far behind is not worth decoding.
     bonuses = {i: 0.1 * np.log(p[i] + 1e-9) + 0.25 * known[i] * min(500 / len(chunk), 1) for i in rivals}
     return {i: bonus for i, bonus in bonuses.items() if bonus > max(bonuses.values()) - 0.5}
 

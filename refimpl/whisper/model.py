@@ -162,9 +162,8 @@ class Whisper(Transcriber, AudioEmbedder):
 
         most = options.batch_size or (MAX_BATCH_SIZE if self.ops.on_gpu else CPU_BATCH_SIZE)
         size = self.max_batch_size(most, self.net.context, options.num_rows, options.batch_size)
-        return LongForm(self.scheduler, begin, detector, size, options.sample_rate, options.clips).events(
-            audios
-        )
+        call = LongForm(self.scheduler, begin, detector, size, options.sample_rate, options.clips)
+        return call.events(audios)
 
     def detect_language(self, audio: AudioInput, *, sample_rate: int = 16000) -> dict[str, float]:
         """Each language's probability in the first minutes of speech, likeliest first; or nothing."""

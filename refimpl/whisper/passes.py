@@ -39,9 +39,8 @@ class Passes:
     def encode(self, windows: Sequence[Window]) -> list[Array]:
         ops, encoder = self.ops, self.weights.encoder
         with ops.active():
-            encoded = ops.graphed(
-                whisper.encode, encoder, ops.narrow(features(ops, windows, encoder.mel_bins))
-            )
+            mels = ops.narrow(features(ops, windows, encoder.mel_bins))
+            encoded = ops.graphed(whisper.encode, encoder, mels)
             # Copies, or one slow window would keep the whole batch alive.
             return [ops.xp.stack([encoded[i, ...]])[0, ...] for i in range(len(windows))]
 
@@ -55,17 +54,13 @@ class Passes:
         for size in {rows.shape[1] for _, rows in items}:
             group = {i: item for i, item in enumerate(items) if item[1].shape[1] == size}
             with ops.active():
-                parts = [
-                    xp.take(x, ops.asarray(rows.ravel().astype(np.int32)), axis=0)
-                    for x, rows in group.values()
-                ]
+                parts = [xp.take(x, ops.asarray(i.astype("i").ravel()), axis=0) for x, i in group.values()]
                 audio = xp.reshape(xp.concat(parts), (-1, size, parts[0].shape[1]))
                 tokens = ops.asarray(np.full((audio.shape[0], 1), self.controls.sot, np.int32))
                 kv = whisper.cross_kv(ops, decoder, audio)
                 x = final(whisper.states(ops, decoder, tokens, positions(ops, *tokens.shape), None, kv))
-                logits = ops.to_numpy(
-                    ops.logits(x[:, 0, :], decoder.norm, decoder.head)[:, ids.start : ids.stop]
-                )
+                logits = ops.logits(x[:, 0, :], decoder.norm, decoder.head)
+                logits = ops.to_numpy(logits[:, ids.start : ids.stop])
             edges = np.cumsum([len(rows) for _, rows in group.values()])
             results |= zip(group, np.split(softmax(np, logits.astype(np.float64)), edges))
         return [results[i] for i in range(len(items))]
@@ -90,20 +85,14 @@ class Passes:
                     heads = ops.asarray(np.array(self.heads[layer], np.int32))
                     scores = xp.take(whisper.cross_scores(ops, block, x, pos, kv), heads, axis=1)
                     attention.append(softmax(xp, scores[..., : int(sizes.max())] + mask))
-                    attention = (
-                        attention
-                        if by_head
-                        else [xp.sum(xp.concat(attention, axis=1), axis=1, keepdims=True)]
-                    )
+                    if not by_head:
+                        attention = [xp.sum(xp.concat(attention, axis=1), axis=1, keepdims=True)]
                 if layer >= max(self.heads) and not any(item.scored for item in items):
                     break
                 x = whisper.decoder_block(ops, block, x, pos, None, kv)
             logprobs = [self.logprobs(x[i, ...], item) for i, item in enumerate(items)]
             weights = ops.to_numpy(xp.concat(attention, axis=1))
-            return [
-                (ops.to_numpy(a), b[:, :end, :size])
-                for a, b, end, size in zip(logprobs, weights, ends, sizes)
-            ]
+            return [(ops.to_numpy(p), weights[i, :, : ends[i], : sizes[i]]) for i, p in enumerate(logprobs)]
 
     def logprobs(self, states: Array, item: Forced) -> Array:
         """Of each token among the text tokens alone. They are zero unless they were asked for."""

@@ -30,13 +30,9 @@ def word_frames(chunk: Chunk, frames: Array) -> tuple[list[int], list[int]]:
     quiet, edges = chunk.quiet, np.array(chunk.phrases)
     sounds = np.array([(a + quiet[a:b].argmin(), b - quiet[a:b][::-1].argmin()) for a, b in edges])
     first, last = sounds[edges[:, 1].searchsorted(frames, "right")].T
-    starts, steps = (
-        np.clip(frames - attention_lag(frames, chunk.decibels), first, last - 2),
-        2 * np.arange(len(frames)),
-    )
-    starts = (
-        np.minimum(np.maximum.accumulate(np.maximum(starts, 0) - steps), len(chunk) - 2 * len(frames)) + steps
-    )
+    starts = np.clip(frames - attention_lag(frames, chunk.decibels), first, np.maximum(last - 2, 0))
+    steps = 2 * np.arange(len(frames))
+    starts = np.minimum(np.maximum.accumulate(starts - steps), len(chunk) - 2 * len(frames)) + steps
     return starts.tolist(), np.maximum(np.minimum([*starts[1:], len(chunk)], last), starts + 1).tolist()
 
 
@@ -44,12 +40,10 @@ def ends_segment(first: Word, word: Word, following: Word) -> bool:
     """Segments end with a sentence or at a long pause. A long sentence also ends at a clause or any pause."""
     pause, length = following.start - word.end, word.end - first.start
     if re.search(SENTENCE_END, word.word):  # but not within "Mr. Smith" or "3.5"
-        return pause > 0.1 or not (
-            re.fullmatch(r" ?([A-Z][a-z]{0,2})?\.", word.word) or following.word[:1].isdigit()
-        )
-    return (
-        pause > 1 or length > 15 or (length > 7 and (pause > 0.2 or bool(re.search(CLAUSE_END, word.word))))
-    )
+        within = re.fullmatch(r" ?([A-Z][a-z]{0,2})?\.", word.word) or following.word[:1].isdigit()
+        return pause > 0.1 or not within
+    clause = pause > 0.2 or bool(re.search(CLAUSE_END, word.word))
+    return pause > 1 or length > 15 or (length > 7 and clause)
 
 
 def segments_of(

@@ -36,36 +36,26 @@ class Sequential(Transcription):
         transcript.language, transcript.sequential = self.language, True
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
-        decoding, options, passes, recording = (
-            self.decoding,
-            self.options,
-            self.decoding.passes,
-            chunk.recording,
-        )
-        peak, self.frames = (
-            peak_of(passes.ops, recording, passes.weights.encoder.mel_bins),
-            len(recording) // HOP,
-        )
+        decoding, options, recording = self.decoding, self.options, chunk.recording
+        passes, self.frames = decoding.passes, len(recording) // HOP
+        peak = peak_of(passes.ops, recording, passes.weights.encoder.mel_bins)
         history = [] if options.carry_initial_prompt else decoding.prompt
         for seek, stop in options.clips:
-            while (size := int(min(stop - seek, self.frames - seek, WINDOW_FRAMES))) > 0:
+            while (size := min(stop - seek, self.frames - seek, WINDOW_FRAMES)) > 0:
                 if self.language is None:  # from the first 30 s, padded with silence
                     window = Window(centred(recording, 0, WINDOW_FRAMES), "audio", peak)
                     encoded = yield decoding.batched(passes.encode, window)
-                    self.language = CODES[
-                        (yield from probabilities(decoding, encoded, np.arange(1500)[None])).argmax()
-                    ]
-                window = Window(centred(recording, int(seek), size), options.padding or "mel", peak)
+                    p = yield from probabilities(decoding, encoded, np.arange(1500)[None])
+                    self.language = CODES[p.argmax()]
+                window = Window(centred(recording, seek, size), options.padding or "mel", peak)
                 encoded = yield decoding.batched(passes.encode, window)
                 for n in range(len(options.temperature)):
-                    result = yield from decoding.decode(encoded, int(seek), self.language, history, n)
+                    result = yield from decoding.decode(encoded, seek, self.language, history, n)
                     if not result.needs_fallback(options):
                         break
-                found, seek = yield from self.settle(encoded, int(seek), size, result)
+                found, seek = yield from self.settle(encoded, seek, size, result)
                 segments += found
-                history = (history + [token for segment in found for token in segment.tokens])[
-                    -decoding.room :
-                ]
+                history = history[-decoding.room :] + [token for s in found for token in s.tokens]
                 if found and (options.condition_on_previous_text is False or result.temperature > 0.5):
                     history = []
 
@@ -78,11 +68,7 @@ class Sequential(Transcription):
             return [], seek + size
         pieces, advance, closed = cut(result.tokens, tokenizer.controls.timestamp_begin, size)
         segments, resume = [], seek + advance
-        for (
-            start,
-            end,
-            ids,
-        ) in pieces:  # times are rounded as upstream's are, since its word rules compare them
+        for start, end, ids in pieces:  # the times must round as upstream's, whose word rules compare them
             times = seek / 100 + start / 2 * 0.02, seek / 100 + end / 2 * 0.02
             segments.append(result.segment(seek, *times, tokenizer.decode(ids), ids))
         if options.word_timestamps:
@@ -111,13 +97,11 @@ class Sequential(Transcription):
             logprobs, p = yield decoding.batched(decoding.passes.teacher_force, forced)
             p = (p - p.mean(axis=1, keepdims=True)) / np.maximum(p.std(axis=1, keepdims=True), 1e-30)
             times = (dtw(-median_of_seven(p).sum(axis=0)[len(prompt) - 1 : -1]) / 50).tolist()
-            for piece, own in ((piece, piece.own) for piece in pieces):
-                timed[own.start] = Word(
-                    piece.text, times[own.start], times[own.stop], float(np.exp(logprobs[own]).mean())
-                )
-        usual = min(
-            statistics.median([w.end - w.start for w in timed.values() if w.end > w.start] or [0.0]), 0.7
-        )
+            for piece in pieces:
+                own, probability = piece.own, float(np.exp(logprobs[piece.own]).mean())
+                timed[own.start] = Word(piece.text, times[own.start], times[own.stop], probability)
+        lengths = [word.end - word.start for word in timed.values() if word.end > word.start]
+        usual = min(statistics.median(lengths or [0.0]), 0.7)
         # The path gives a pause to the word beside it, and pauses come where sentences end.
         for before, word in pairwise(timed.values()):
             if word.end - word.start > 2 * usual:
@@ -168,9 +152,8 @@ def cut(
     if not edges:
         last = [0, *(frame for frame, is_time in zip(frames, timed) if is_time)][-1]
         return [(0, last or size, tokens)], size, closed
-    pieces = [
-        (frames[a], frames[b - 1], tokens[a:b]) for a, b in pairwise([0, *edges, *[len(tokens)] * closed])
-    ]
+    edges = [0, *edges, *[len(tokens)] * closed]
+    pieces = [(frames[a], frames[b - 1], tokens[a:b]) for a, b in pairwise(edges)]
     return pieces, size if closed else pieces[-1][1], closed
 
 
@@ -204,7 +187,6 @@ def is_anomalous(segment: Segment) -> bool:
     """Its first words are improbable, very short or very long."""
     words = [word for word in segment.words or [] if word.word not in PUNCTUATION][:8]
     lengths = [word.end - word.start for word in words]
-    score = sum(word.probability < 0.15 for word in words) + sum(
-        15 * max(0.133 - length, 0) + max(length - 2, 0) for length in lengths
-    )
+    score = sum(15 * max(0.133 - length, 0) + max(length - 2, 0) for length in lengths)
+    score += sum(word.probability < 0.15 for word in words)
     return score >= min(3, len(words) - 0.01)

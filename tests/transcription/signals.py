@@ -52,17 +52,6 @@ def hiss(seconds, slope=0.0, seed=0):
     return level(np.fft.irfft(spectrum / (20 + np.linspace(0, 8000, len(spectrum))) ** slope), -25)
 
 
-def hum(seconds, hz=50, partials=12):
-    t = clock(seconds)
-    return level(sum(np.sin(2 * np.pi * hz * k * t) / k for k in range(1, partials + 1)), -22)
-
-
-def wind(seconds):
-    noise = hiss(seconds, 0.7)
-    t = np.arange(len(noise)) / RATE
-    return level(noise * (1.3 + np.sin(1.9 * t) * np.sin(0.7 * t + 1)), -22)
-
-
 def melody(seconds, beat=0.4, decay=4.0, partials=5, vibrato=0.0, chord=(0,), root=220, seed=0):
     rng, t = np.random.default_rng(seed), clock(beat)
     phase = 2 * np.pi * np.cumsum(1 + vibrato * np.sin(2 * np.pi * 5.5 * t)) / RATE
@@ -86,40 +75,3 @@ def drums(seconds):
 def band(seconds):
     chords = melody(seconds, 2.0, 0.5, 6, chord=(0, 4, 7), root=130, seed=1)
     return level(chords + melody(seconds, 0.25, 6, root=440, seed=2) + drums(seconds), -18)
-
-
-def siren(seconds):
-    phase = 2 * np.pi * np.cumsum(700 + 300 * np.sin(3 * clock(seconds))) / RATE
-    return level(np.sin(phase) + np.sin(2 * phase) / 3, -20)
-
-
-def clicks(seconds):
-    hits = np.random.default_rng(0).random(int(seconds * RATE)) < 5 / RATE
-    return level(np.convolve(hits, hiss(0.02) * np.exp(-200 * clock(0.02)), "same"), -30)
-
-
-STEADY = {
-    "silence": silence,
-    "offset": lambda s: silence(s) + 0.1,
-    "dither": lambda s: np.round(level(hiss(s), -92) * 32768) / 32768,
-    "hiss": hiss,
-    "loud hiss": lambda s: hiss(s, seed=1) * 5,
-    "pink": lambda s: hiss(s, 0.5),
-    "rumble": lambda s: hiss(s, 1.0),
-    "hum": hum,
-    "buzz": lambda s: hum(s, 60, 60) + hiss(s) / 30,
-    "tone": lambda s: hum(s, 1000, 1),
-}
-CHANGING = {
-    "plucked": melody,
-    "arpeggio": lambda s: melody(s, 0.11, 10),
-    "organ": lambda s: melody(s, 1.0, 0, 8, chord=(0, 4, 7)),
-    "piano": lambda s: melody(s, 0.5, 3, 10, chord=(-12, 0, 3, 7), seed=3),
-    "violin": lambda s: melody(s, 0.6, 0, 12, vibrato=0.02, seed=4),
-    "beeps": lambda s: melody(s, 0.5, 30, 1, root=880),
-    "drums": drums,
-    "band": band,
-    "siren": siren,
-    "wind": wind,
-    "clicks": clicks,
-}

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from pages import ROOT, blocks, run
 from transcription.signals import clip, silence, words
 
 import refimpl
@@ -134,3 +135,24 @@ def test_a_missing_vocabulary_is_downloaded_to_cache_dir(whisper_tiny, tmp_path,
     tokenizer = refimpl.load(folder, "cpu", cache_dir=str(tmp_path / "cache")).tokenizer
     assert tokenizer.encode(" Hello") == whisper_tiny.tokenizer.encode(" Hello")
     assert list((tmp_path / "cache").rglob("vocab.json"))
+
+
+def test_transcription_runs_on_any_array_module():
+    model = refimpl.load("tiny", pytest.importorskip("array_api_strict"))
+    [segment] = model.transcribe(clip("window"), word_timestamps=True, sample_len=4).segments
+    assert words(segment.text) == words("window")[:4] and segment.words[1].probability > 0.5
+
+
+def test_without_the_detectors_weights_it_says_so_and_goes_on(monkeypatch):
+    def offline(*_):
+        raise CheckpointError("offline")
+
+    monkeypatch.setattr("refimpl.vad.fetch", offline)
+    with pytest.warns(UserWarning, match="without the voice detector"):
+        assert words(refimpl.load("tiny").transcribe(clip("window")).text) == words("window")
+
+
+def test_the_examples_of_the_pages(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    run(*blocks("docs/migrating.md", "python"))
+    assert capsys.readouterr().out.count("morning train") == 2

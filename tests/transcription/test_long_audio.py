@@ -98,9 +98,9 @@ def test_a_prompt_too_long_for_the_context_is_cut_and_stays_text(whisper_tiny):
     assert " ".join(words("window")) in " ".join(words(result.text))
 
 
-@pytest.mark.parametrize("length", [1, 200])
-def test_a_few_samples_give_nothing(whisper_tiny, length):
-    options = {"language": "en", "temperature": 0, "word_timestamps": True}
+@pytest.mark.parametrize(("length", "vad"), [(0, True), (200, True), (0, False), (1, False), (500, False)])
+def test_a_few_samples_give_nothing(whisper_tiny, length, vad):
+    options = {"language": "en", "temperature": 0, "word_timestamps": True, "vad": vad}
     assert whisper_tiny.transcribe(hiss(1)[:length], **options).segments == []
 
 

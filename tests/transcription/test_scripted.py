@@ -123,14 +123,13 @@ def test_music_gets_no_fallback(whisper_tiny):
     assert not segments and len(asked) == 1
 
 
-def test_music_that_passes_for_speech_and_was_skipped_brings_no_gibberish(whisper_tiny):
+@pytest.mark.parametrize("junk", [[(" Oo", 5), -2.0], [(" Music", 5)] * 300])
+def test_music_that_passes_for_speech_and_was_skipped_brings_no_text(whisper_tiny, junk):
     chunk = chunk_of((0.2, 3), (4, 9))
     chunk.speech[400:900] = 0.95
 
     def script(start, end, request):
-        return (
-            [(" One", 0.3), (" two", 1), (" three", 2), (" four.", 2.5)] if start < 1 else [(" Oo", 5), -2.0]
-        )
+        return [(" One", 0.3), (" two", 1), (" three", 2), (" four.", 2.5)] if start < 1 else junk[:]
 
     segments, asked = play(whisper_tiny, chunk, script, gain=9)
     assert texts(segments) == [" One two three four."] and len(asked) == 2
