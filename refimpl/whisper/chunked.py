@@ -38,6 +38,7 @@ class Chunked(Transcription):
         conditioned = self.options.condition_on_previous_text
         self.serial = live if conditioned is None else conditioned
         self.heard = np.zeros(len(decoding.controls.languages))  # each language's weight so far
+        self.mixed: set[int] = set()  # the languages that have been found to share a chunk
         self.history: dict[int | None, list[int]] = {}  # by channel
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
@@ -75,8 +76,12 @@ class Chunked(Transcription):
                 other = yield from decoding.encode(part := chunk[foreign])
                 odds = yield from language.detect(decoding, part, other)
                 if odds.max() > language.CLEAR and odds.argmax() != p.argmax():
+                    self.mixed |= {int(p.argmax()), int(odds.argmax())}
                     found = yield from self.segments(chunk[~foreign])
                     return found + (yield from self.segments(part, encoded=other))
+            if language.still_mixed(chunk, p, self.mixed):
+                middle = chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)
+                return (yield from self.segments(chunk[:middle])) + (yield from self.segments(chunk[middle:]))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
         if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []

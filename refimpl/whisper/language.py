@@ -67,6 +67,12 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -
     return mask & ~mask.all()
 
 
+def still_mixed(chunk: Chunk, p: Array, mixed: set[int]) -> bool:
+    """Whether a chunk seems to hold two languages that are known to alternate, though no phrase showed it."""
+    second, first = np.argsort(p)[-2:].tolist()
+    return len(chunk) > 4 * ENOUGH and {first, second} <= mixed and p[second] > 1 - UNMIXED
+
+
 class LanguagePoll(Transcription):
     """Decodes nothing, and collects each chunk's probabilities, weighted by its length."""
 
