@@ -63,25 +63,17 @@ class Chunked(Transcription):
         transcript.language = max(codes, key=seconds, default=self.options.language)
 
     def segments(
-        self, chunk: Chunk, history: Sequence[int] = (), code: str | None = None, encoded: Array | None = None
+        self, chunk: Chunk, history: Sequence[int] = (), code: str | None = None
     ) -> Work[list[Segment]]:
         """A chunk's segments in any order. The language is detected, unless it is given."""
         decoding, code = self.decoding, code or self.decoding.language
-        encoded = (yield from decoding.encode(chunk)) if encoded is None else encoded
+        encoded = yield from decoding.encode(chunk)
         if code is not None:
             result = yield from self.decode(chunk, encoded, code, history)
         else:
             p = yield from language.detect(decoding, chunk, encoded)
-            if (foreign := (yield from language.foreign_frames(decoding, chunk, encoded, p))).any():
-                other = yield from decoding.encode(part := chunk[foreign])
-                odds = yield from language.detect(decoding, part, other)
-                if odds.max() > language.CLEAR and odds.argmax() != p.argmax():
-                    self.mixed |= {int(p.argmax()), int(odds.argmax())}
-                    found = yield from self.segments(chunk[~foreign])
-                    return found + (yield from self.segments(part, encoded=other))
-            if language.still_mixed(chunk, p, self.mixed):
-                middle = chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)
-                return (yield from self.segments(chunk[:middle])) + (yield from self.segments(chunk[middle:]))
+            if at := (yield from language.find_change(decoding, chunk, encoded, p, self.mixed)):
+                return (yield from self.segments(chunk[:at])) + (yield from self.segments(chunk[at:]))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
         if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []

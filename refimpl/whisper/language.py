@@ -13,7 +13,7 @@ from .decoding import Decoding
 
 CLEAR = 0.8  # a probability that settles a language
 ENOUGH = 200  # frames of speech that can show a new language
-UNMIXED = 0.97  # a chunk that is this sure of its language has no other in it
+UNMIXED = 0.97  # a chunk that is this sure of its language seldom has another in it
 PHRASE_STATES = 150  # encoder states that stand for a phrase
 
 
@@ -51,7 +51,7 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -
     """
     phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
     long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
-    if p.max() > UNMIXED or len(long) < 2:
+    if len(long) < 2:
         return mask
     rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
     odds = yield from probabilities(decoding, encoded, rows)
@@ -67,10 +67,24 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -
     return mask & ~mask.all()
 
 
-def still_mixed(chunk: Chunk, p: Array, mixed: set[int]) -> bool:
-    """Whether a chunk seems to hold two languages that are known to alternate, though no phrase showed it."""
+def find_change(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, mixed: set[int]) -> Work[int]:
+    """Where to cut a chunk that holds two languages, or 0. `mixed` collects the languages that alternate.
+
+    The first time, the foreign phrases are encoded by themselves to make sure.
+    """
     second, first = np.argsort(p)[-2:].tolist()
-    return len(chunk) > 4 * ENOUGH and {first, second} <= mixed and p[second] > 1 - UNMIXED
+    if p[first] > UNMIXED and first not in mixed:
+        return 0
+    foreign = yield from foreign_frames(decoding, chunk, encoded, p)
+    if foreign.any() and first not in mixed:
+        odds = yield from detect(decoding, chunk[foreign], (yield from decoding.encode(chunk[foreign])))
+        if odds.max() > CLEAR and odds.argmax() != first:
+            mixed |= {first, int(odds.argmax())}
+    if foreign.any() and first in mixed:
+        return chunk.best_pause(1, len(chunk) - 1, np.where(np.diff(foreign), 0, np.inf))
+    if {first, second} <= mixed and p[second] > 1 - UNMIXED and len(chunk) > 4 * ENOUGH:
+        return chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)  # no phrase showed where
+    return 0
 
 
 class LanguagePoll(Transcription):
