@@ -191,8 +191,9 @@ def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[S
             before = copies[own[-1]]
         elif repeats and repeats[-1][1] == start and not len(own) and chunk.speech[start:stop].max() > ONSET:
             repeats.append((start, stop))  # a faint copy
-        elif np.diff(elapsed[[start, *frames[own], stop]]).max() > (SENTENCE if len(own) else WORD):
-            skipped[start:stop] = True
+        else:  # a stray token does not cover a phrase: the first one is often aligned to the chunk's start
+            gaps = np.diff(elapsed[[start, *frames[own], stop]])
+            skipped[start:stop] = gaps.max() > SENTENCE or gaps.sum() > WORD + FRAMES_PER_TOKEN * len(own)
     if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
         middle = chunk.phrases[len(chunk.phrases) // 2][0]
         return [(0, middle), (middle, len(chunk))], np.zeros_like(skipped)

@@ -81,6 +81,13 @@ def test_skipped_speech_is_decoded_again_and_put_in_its_place(whisper_tiny):
     ]
 
 
+def test_a_stray_token_does_not_hide_a_skipped_phrase(whisper_tiny):
+    def script(start, end, request):
+        return [(" So", 0.3), (" we", 3.1), (" go.", 3.5)] if end > 3 else [(" I", 0.3), (" wonder.", 1)]
+
+    assert texts(play(whisper_tiny, chunk_of((0.2, 2), (3, 4)), script)[0]) == [" I wonder.", " we go."]
+
+
 @pytest.mark.parametrize("count", [1, 2, 5, 300])
 def test_a_phrase_comes_out_as_often_as_it_was_said_however_the_model_counts(whisper_tiny, count):
     def script(start, end, request):
