@@ -243,7 +243,7 @@ def parse():
     parser.add_argument("--auristream", metavar="FOLDER", default="")
     parser.add_argument("--cold-start", action="store_true", help="add a row for a new process")
     parser.add_argument("--backend", default="cuda", help="cpu only tries the script")
-    parser.add_argument("--json", type=Path, help="also write the rows here, for benchmarks/chart.py")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     return parser.parse_args()
 
