@@ -22,8 +22,10 @@ from .activity import CHANNELS, WINDOW, scan
 from .chunks import SPEECH, Chunk, runs
 
 BLOCK = 12 * WINDOW  # frames that one task scans
-LONGEST_PAUSE = 6000  # frames of pause after which a chunk waits for no more speech
-LIVE_PAUSE, LIVE_STEP = 45, 20  # frames: the same for a live input, and how often it is scanned
+LIVE_STEP = 20  # frames between two scans of a live input
+FRAGMENT = 400  # frames; less speech than this is heard badly by itself
+# The frames of pause that end a chunk before it is full: after more speech than a fragment, and after less.
+FILE_PAUSE, LIVE_PAUSE, STALLED_PAUSE = (6000, 6000), (45, 80), (45, 45)
 GPU_INPUTS = 8  # files that are read by turns, since one is decoded more slowly than a GPU transcribes
 
 
@@ -61,15 +63,17 @@ class Track:
         self.pending: deque[Pending] = deque()
         self.has_speech = False
 
-    def add(self, block: Chunk, longest: int, pause: int, ended: bool) -> None:
-        """Speech waits to fill a chunk, but not past the end of the input or a pause of `pause` frames."""
+    def add(self, block: Chunk, longest: int, pause: tuple[int, int], ended: bool) -> None:
+        """Speech waits to fill a chunk, but not past the end of the input or a long enough pause."""
         if not (self.has_speech or self.rest.channel is None or (block.speech > SPEECH).any()):
             return
         chunks, rest = (self.rest + block).without_long_pauses().cut(longest, ended)
         at = len(rest)
         if not ended:
-            pauses = runs(rest.quiet) if len(rest) else []
-            start, at = max([(0, 0), *((a, b) for a, b in pauses if np.ptp(rest.frames[a:b]) >= pause)])
+            start, at = 0, 0
+            for a, b in runs(rest.quiet) if len(rest) else []:
+                if np.ptp(rest.frames[a:b]) >= pause[a - at <= FRAGMENT]:
+                    start, at = a, b
             rest.speech[start:at], at = 0, (start + at) // 2
         self.pending += [Pending(chunk) for chunk in [*chunks, rest[:at].trimmed()] if len(chunk)]
         self.rest = rest[at:]
@@ -92,7 +96,7 @@ class Input:
     def __init__(self, call: "LongForm", recording: Recording) -> None:
         self.call, self.recording, self.model = call, recording, call.begin(recording)
         self.tracks = [Track(recording, channel) for channel in CHANNELS]
-        self.scans: deque[tuple[Task[list[Chunk]], int, bool]] = deque()  # with `Track.add`'s last arguments
+        self.scans: deque[tuple[Task[list[Chunk]], tuple[int, int], bool]] = deque()  # with pause and ended
         self.scanned, self.ended, self.error = 0, False, list[Exception]()
         self.segments: list[tuple[Segment, int | None]] = []
         self.done = 0.0  # seconds
@@ -121,8 +125,11 @@ class Input:
         if stop > start or self.ended:
             wanted = any(a < stop and start < b for a, b in self.call.clips)
             work = scan(self.call.detector if wanted else None, recording, start, stop)
-            pause = LIVE_PAUSE if recording.live and stop == frames else LONGEST_PAUSE
+            pause = LIVE_PAUSE if recording.live and stop == frames else FILE_PAUSE
             self.scans.append((client.submit(work), pause, self.ended))
+        else:  # a live input has stalled, and finished speech must not wait for it
+            for track in self.tracks:
+                track.add(track.rest[:0], self.model.longest, STALLED_PAUSE, False)
         return stop - start
 
     def start_chunks(self, client: Client) -> None:

@@ -88,9 +88,9 @@ class Chunked(Transcription):
     ) -> Work[DecodingResult]:
         """Decode in each language that is a candidate, and keep the best text that is not a loop."""
         bonuses, results = language.candidates(chunk, p, self.heard), []
-        history = history if list(bonuses) == [self.heard.argmax()] or not self.heard.any() else ()
         for i, bonus in bonuses.items():
-            result = yield from self.decode(chunk, encoded, CODES[i], history)
+            usual = i == self.heard.argmax() or not self.heard.any()
+            result = yield from self.decode(chunk, encoded, CODES[i], history if usual else ())
             results.append((not result.repetitive(self.options), result.avg_logprob + bonus, i, result))
         *_, index, result = max(results)
         self.heard[index] += len(chunk) * p[index]
@@ -197,5 +197,7 @@ def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[S
     if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
         middle = chunk.phrases[len(chunk.phrases) // 2][0]
         return [(0, middle), (middle, len(chunk))], np.zeros_like(skipped)
+    if [set(copies[(frames >= a) & (frames < b)]) - {0} for a, b in repeats] == [{1}, {2}]:
+        repeats = []  # two copies, each with speech of its own, were counted right
     # A lone "um" in much speech is not worth another pass.
     return repeats, skipped & (speech[skipped].sum() > min(SENTENCE / 2, speech.sum() / 20))

@@ -12,7 +12,7 @@ from ..transcription.longform import Transcription
 from .decoding import Decoding
 
 CLEAR = 0.8  # a probability that settles a language
-ENOUGH = 200  # frames of speech that can show a new language
+ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
 UNMIXED = 0.97  # a chunk that is this sure of its language seldom has another in it
 PHRASE_STATES = 150  # encoder states that stand for a phrase
 
@@ -34,9 +34,10 @@ def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
     """
     known, first = heard > 0, int(p.argmax())
     odds = np.where(np.arange(len(p)) == first, 0, p * np.where(known, 10, 1))
-    if known.any() and not known[first]:
-        home = int((p * heard).argmax())
-        rivals = [first, home] if (chunk.speech > SPEECH).sum() >= ENOUGH else [home]
+    if known.any() and (chunk.speech > SPEECH).sum() < NEW:
+        rivals = [int((p * heard).argmax())]
+    elif known.any() and not known[first]:
+        rivals = [first, int((p * heard).argmax())]
     else:
         rivals = [first, int(odds.argmax())] if odds.max() > 1 - CLEAR else [first]
     # A known language has a head start on a short chunk. A rival that is far behind is not worth decoding.

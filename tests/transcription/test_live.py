@@ -18,7 +18,7 @@ def test_a_sentence_comes_out_while_the_source_is_blocked(whisper_tiny):
 
     def source():
         for name in names:
-            yield from pieces(join(name, 0.8))
+            yield from pieces(join(name, 0.6))
             assert go_on.acquire(timeout=120), "the sentence waited for more input"
 
     said, start = [], 0.0

@@ -10,7 +10,7 @@ from transcription.signals import SENTENCES, hiss, join, mix
 from refimpl.audio import Recording
 from refimpl.transcription.activity import scan
 from refimpl.transcription.chunks import SPEECH, Chunk
-from refimpl.transcription.longform import LONGEST_PAUSE, Track
+from refimpl.transcription.longform import FILE_PAUSE, Track
 from refimpl.whisper.alignment import dtw, split_words
 from refimpl.whisper.sequential import median_of_seven
 
@@ -18,7 +18,7 @@ from refimpl.whisper.sequential import median_of_seven
 def chunks_of(whole, longest, block=1000):
     track = Track(whole.recording, None)
     for start in range(0, len(whole), block):
-        track.add(whole[start : start + block], longest, LONGEST_PAUSE, start + block >= len(whole))
+        track.add(whole[start : start + block], longest, FILE_PAUSE, start + block >= len(whole))
     return [item.chunk for item in track.pending]
 
 
