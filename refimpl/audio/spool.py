@@ -1,7 +1,6 @@
 """Where a recording's samples are kept: in memory up to half a minute, and then in temporary files."""
 
 import tempfile
-from contextlib import suppress
 
 import numpy as np
 
@@ -60,7 +59,9 @@ class Spool:
 
     def close(self) -> None:
         for file in self.files:
-            with suppress(OSError):  # on a full disk, closing tries the failed write again
+            try:
                 file.close()
+            except OSError:  # on a full disk, closing tries the failed write again
+                continue
 
     __del__ = close

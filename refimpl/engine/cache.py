@@ -90,7 +90,11 @@ class KVCache:
         self.encoded |= fresh
 
     def enlarged(self, old: Array | None, last_slot: int, capacity: int) -> Array:
-        new = self.net.new_cache(self.ops, rounded_up(last_slot + 1), capacity)
+        ops, slots = self.ops, rounded_up(last_slot + 1)
+        if self.net.cross_kv and ops.mutable is ops and not ops.on_gpu:
+            # Zeros take no host memory until they are written, while growing later would hold two copies.
+            slots = max(slots, min(16, ops.spare_memory() // self.net.cache_bytes(ops, self.capacity)))
+        new = self.net.new_cache(ops, slots, capacity)
         if old is not None:
             new[:, :, : old.shape[2]] = old
         return new
