@@ -91,7 +91,8 @@ class KVCache:
 
     def enlarged(self, old: Array | None, last_slot: int, capacity: int) -> Array:
         ops, slots = self.ops, rounded_up(last_slot + 1)
-        if self.net.cross_kv and ops.mutable is ops and not ops.on_gpu:
+        always_cross_kv = self.net.cross_kv and self.net.max_cross_kv_windows(ops) is None
+        if always_cross_kv and ops.mutable is ops and not ops.on_gpu:
             # Zeros take no host memory until they are written, while growing later would hold two copies.
             slots = max(slots, min(16, ops.spare_memory() // self.net.cache_bytes(ops, self.capacity)))
         new = self.net.new_cache(ops, slots, capacity)

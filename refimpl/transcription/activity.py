@@ -39,6 +39,8 @@ def measure(detector: Batched | None, recording: Recording, channel: int | None,
         centres = HOP * np.arange(WINDOW) + HOP // 2
         for row, found in zip(speech, (yield detector._replace(item=samples))):
             row[:] = np.interp(centres, FRAME_LENGTH / 2 + FRAME_STEP * np.arange(len(found)), found)
+        # In a constant window the VAD's norms magnify rounding errors, which it can take for speech.
+        speech[np.ptp(samples, axis=1) == 0] = 0
     return np.stack([speech, 10 * np.log10(np.maximum(power, 1e-14))])
 
 

@@ -155,3 +155,10 @@ def test_an_input_that_fails_with_a_full_batch_does_not_end_the_call(whisper_tin
     monkeypatch.setattr(Passes, "encode", failing)
     bad, good = whisper_tiny.transcribe_many([np.tile(LONG, 4), clip("window")], batch_size=1, vad=False)
     assert isinstance(bad, InputError) and words(good.text) == words("window")
+
+
+def test_digital_silence_is_not_speech_whatever_the_detector_says(whisper_tiny, monkeypatch):
+    """What it says there depends on how the machine's BLAS rounds."""
+    sure = whisper_tiny.detector._replace(run=lambda blocks: [np.ones((len(b), 589)) for b in blocks])
+    monkeypatch.setattr(whisper_tiny, "detector", sure)
+    assert whisper_tiny.transcribe(np.zeros(12 * 16000, np.float32)).segments == []
