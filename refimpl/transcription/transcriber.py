@@ -77,7 +77,7 @@ class Transcriber(Model):
         """The VAD, as a need that lacks its item. It is None if the weights cannot be had."""
         if (detector := vad.load_detector(self.ops, self.cache_dir)) is None:
             return None
-        return Batched(partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 4)
+        return Batched(partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 1)
 
     def transcribe(self, audio: AudioInput, **options: Unpack[TranscribeOptions]) -> Transcript:
         """The transcript of a path, a binary file object or an array, of any length."""
