@@ -83,7 +83,7 @@ def load(
     config, family, ops = check(base)
     for each in {folder, base}:
         check_settings(each)
-    tensors = MergedTensors(base, folder, config) if has_adapter else Tensors(folder)
+    tensors = MergedTensors(base, folder, config, ops.on_gpu) if has_adapter else Tensors(folder, ops.on_gpu)
     with ops.loading(tensors.parameters):
         model = family(ops, tensors, config, folder)
     tensors.refuse_unread()

@@ -46,61 +46,73 @@ def is_snapshot(folder: Path) -> bool:
     return folder.match("models--*/snapshots/*")
 
 
+def cached(repo: str, cache: str | None, revision: str) -> Path:
+    """Where the hub's cache has this revision, if at all. Importing the client to ask would take 0.15 s."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(cache or HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    branch = root / "refs" / revision
+    return root / "snapshots" / (branch.read_text() if branch.is_file() else revision)
+
+
+def absent(folder: Path) -> Path:
+    """Holds an empty file for each name that a snapshot's repo is known not to have."""
+    return folder.parents[1] / ".no_exist" / folder.name
+
+
 def snapshot(repo: str, check: Check, cache: str | None, revision: str) -> Path:
     """The cached revision, completed if another library fetched only part of it; or else the newest."""
     import huggingface_hub as hub
 
-    folder, names = None, []
+    folder, names = cached(repo, cache, revision), []
+    has_weights = all((folder / name).exists() for name in shard_names(folder) or [ADAPTER])
+    unknown = [name for name in WANTED if not ((folder / name).exists() or (absent(folder) / name).exists())]
+    if has_weights and not unknown:
+        return folder
     try:
-        # Each is a path, a marker that the repo has no such file, or None if the cache does not know.
-        known = {name: hub.try_to_load_from_cache(repo, name, cache, revision) for name in WANTED}
-        found = next((Path(path).parent for path in known.values() if isinstance(path, str)), None)
-        if found and all((found / name).exists() for name in shard_names(found) or [ADAPTER]):
-            if None not in known.values():
-                return found
-            folder, revision = found, found.name
+        revision = folder.name if has_weights else revision
         names = [file.rfilename for file in hub.model_info(repo, revision=revision, timeout=5).siblings or ()]
         return download(repo, names, check, cache, revision)
     except RefimplError:
         raise
     except Exception as error:  # the hub's HTTP client has exceptions of its own, which change with it
-        if not folder:
+        if not has_weights:
             raise hub_error(repo, error) from error
-        if names or known["generation_config.json"] is None:
+        if names or "generation_config.json" in unknown:
             warnings.warn(f"the cached copy may lack files: {hub_error(repo, error)}", stacklevel=2)
         return folder
 
 
 def download(repo: str, names: list[str], check: Check, cache: str | None, revision: str) -> Path:
     """One file at a time and in this thread, so that each has a bar of bytes and Ctrl-C stops it."""
-    from huggingface_hub import hf_hub_download
+    import huggingface_hub as hub
 
     refuse_other_formats(repo, names)
     if "config.json" not in names and ADAPTER_CONFIG not in names:
         raise CheckpointError(f"{repo}: it has no config.json, so it is not in transformers' format")
     for name in (name for name in SMALL_FILES if name in names):
-        folder = Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache)).parent
+        folder = Path(hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache)).parent
         revision = folder.name  # the commit, so that every file comes from the same one
     if "config.json" in names:
         check(folder)
     for name in ([SINGLE] if SINGLE in names else shard_names(folder)) + [ADAPTER] * (ADAPTER in names):
-        hf_hub_download(repo, name, revision=revision, cache_dir=cache)
+        hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache)
     with suppress(OSError):  # the client leaves these markers after a 404 from the hub, but not from a mirror
-        (absent := folder.parents[1] / ".no_exist" / revision).mkdir(parents=True, exist_ok=True)
+        absent(folder).mkdir(parents=True, exist_ok=True)
         for name in set(WANTED) - set(names):
-            (absent / name).touch()
+            (absent(folder) / name).touch()
     return folder
 
 
-def fetch(repo: str, name: str, cache: str | None = None, revision: str | None = None) -> Path:
+def fetch(repo: str, name: str, cache: str | None = None, revision: str = "main") -> Path:
     """One file of a hub repo. A cached copy is used without asking the network."""
-    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+    import huggingface_hub as hub
 
-    if isinstance(found := try_to_load_from_cache(repo, name, cache, revision), str):
-        return Path(found)
+    if (path := cached(repo, cache, revision) / name).is_file():
+        return path
     try:
-        model_info(repo, revision=revision, timeout=5)  # offline it fails at once; a download would retry
-        return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache))
+        hub.model_info(repo, revision=revision, timeout=5)  # offline it fails at once; a download retries
+        return Path(hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache))
     except Exception as error:
         raise hub_error(f"{repo}/{name}", error) from error
 

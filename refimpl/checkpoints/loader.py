@@ -88,9 +88,7 @@ class Loader:
         return Linear(weight, bias, None, name)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, exact: bool = False) -> Linear:
-        kept = () if self.ops.on_gpu else self.kept
-        stored = self.source.read(f"{name}.weight", (outputs, inputs), kept)
-        weight = self.ops.asarray(stored)
+        weight = self.ops.asarray(self.source.read(f"{name}.weight", (outputs, inputs), self.kept))
         return self.matrix(weight, self.vector(f"{name}.bias", outputs) if bias else None, name, exact)
 
     def stacked(self, inputs: int, *parts: tuple[str, int, bool]) -> Linear:

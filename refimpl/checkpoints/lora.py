@@ -60,9 +60,9 @@ def locate_base(folder: Path, check: Check, cache: str | None) -> Path:
 class MergedTensors(Tensors):
     """The base's tensors, each plus its `scale * B @ A`, or replaced by a copy that the adapter holds."""
 
-    def __init__(self, base: Path, folder: Path, model_config: dict[str, Any]) -> None:
+    def __init__(self, base: Path, folder: Path, model_config: dict[str, Any], uploaded: bool) -> None:
         """`model_config` gets a new vocab_size if the adapter was trained with added tokens."""
-        super().__init__(base)
+        super().__init__(base, uploaded)
         self.config, self.origin = adapter_config(folder), f"{folder} with its base"
         self.adapter = self.open([folder / ADAPTER])
         for key in list(self.adapter):

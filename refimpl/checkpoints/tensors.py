@@ -63,10 +63,11 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 
 class Tensors:
-    """A folder's tensors. Only the hub's cache is mapped: saving over a mapped file changes the model."""
+    """A folder's tensors. Only the hub's cache stays mapped: saving over a mapped file changes the model."""
 
-    def __init__(self, folder: Path) -> None:
-        self.origin, self.unread = str(folder), set[Entry]()
+    def __init__(self, folder: Path, uploaded: bool = False) -> None:
+        """`uploaded` tensors go straight to a GPU, so each can come from a mapping that ends with it."""
+        self.origin, self.uploaded, self.unread = str(folder), uploaded, set[Entry]()
         self.mapping = cache(lambda path: np.asarray(np.memmap(path, mode="c")))
         self.entries = self.open([folder / name for name in shard_names(folder) or [SINGLE]])
         self.parameters = sum(math.prod(entry.shape) for entry in self.entries.values())
@@ -96,8 +97,11 @@ class Tensors:
         if entry.kind not in FLOATS:
             raise CheckpointError(f"{where} is {entry.kind}; quantised checkpoints are not supported")
         self.unread.discard(entry)
+        dtype = as_dtype(FLOATS[entry.kind])
+        if self.uploaded:
+            return entry.read(dtype, np.asarray(np.memmap(entry.path, mode="r")))
         mapped = FLOATS[entry.kind] in kept and is_snapshot(entry.path.parent)
-        return entry.read(as_dtype(FLOATS[entry.kind]), self.mapping(entry.path) if mapped else None)
+        return entry.read(dtype, self.mapping(entry.path) if mapped else None)
 
     def tie(self, head: str, table: str) -> bool:
         """Whether two modules that the config ties are one matrix.

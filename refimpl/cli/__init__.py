@@ -4,6 +4,8 @@ A subcommand imports numpy and the models inside `run`, so that `--help` answers
 """
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -76,6 +78,7 @@ def prepare_streams() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # so that exiting does not search every object for cycles
     prepare_streams()
     args = parse(sys.argv[1:] if argv is None else argv)
     with warnings.catch_warnings():

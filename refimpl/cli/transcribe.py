@@ -1,6 +1,7 @@
 """`refimpl transcribe`: its flags. Those of openai-whisper work as it spells them, and with hyphens."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -135,6 +136,7 @@ def add(group: argparse._ActionsContainer, name: str, kind: Any, summary: str, *
 
 
 def run(args: argparse.Namespace) -> int:
+    gc.set_threshold(20_000)  # a transcription makes few cycles, and looking for them slows the imports
     from threadpoolctl import threadpool_limits
 
     from ..checks import number, whole
@@ -153,5 +155,6 @@ def run(args: argparse.Namespace) -> int:
         number(name, value, 1)
     if layout.get("highlight_words") and decoding.get("word_timestamps") is False:
         raise InputError("--highlight-words cannot go with --word-timestamps False")
-    threadpool_limits(whole("threads", args.threads or 0, 0) or None)
+    if args.threads:
+        threadpool_limits(whole("threads", args.threads, 0))
     return (LiveRun if args.live or args.raw else Run)(args, decoding | voxtral, layout).all()

@@ -7,8 +7,6 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from wcwidth import wcswidth
-
 from .words import MAX_SECONDS, UNSPACED, Timed
 
 MIN_SECONDS = 0.834  # five sixths, to the next millisecond
@@ -59,6 +57,8 @@ def choose_breaks(
     segments: Sequence[Sequence[Timed]], width: int, line_count: int, line_words: int
 ) -> list[list[list[Timed]]]:
     """The lines of each cue. A word that is wider than a line gets a line to itself."""
+    from wcwidth import wcswidth
+
     words = [word for segment in segments for word in segment]
     costs = break_costs(words, set(accumulate(map(len, segments))))
     columns = list(accumulate((wcswidth(word.text) for word in words), initial=0))

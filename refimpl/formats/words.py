@@ -6,9 +6,6 @@ from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple, TypeAlias
 
-from icu4py.breakers import LineBreaker
-from wcwidth import wcswidth
-
 SegmentDict: TypeAlias = Mapping[str, Any]  # a `Segment`, or a plain dictionary that a user put in its place
 CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
 # Scripts with no spaces between words: Thai to Burmese, Khmer, Chinese and Japanese.
@@ -60,6 +57,9 @@ def timed_pieces(segment: SegmentDict, width: int) -> Iterator[Timed]:
 
 def split(text: str, width: int) -> list[str]:
     """What belongs together stays together, unless it is wider than a line. A word is never cut."""
+    from icu4py.breakers import LineBreaker
+    from wcwidth import wcswidth
+
     pieces = [""]
     for phrase in LineBreaker(text, PHRASES):
         for part in LineBreaker(phrase, CHARACTERS) if wcswidth(phrase) > width else [phrase]:

@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -351,3 +352,12 @@ def test_a_run_that_is_interrupted_and_killed_loses_nothing(whisper_tiny, run):
     assert run(f"{flags} -o out --skip-existing -m", whisper_tiny.folder)[0] == 0
     assert outputs() == whole
     assert kept == {name: os.stat(f"out/{name}").st_ino for name in kept}
+
+
+def test_a_plain_transcript_with_a_cached_model_imports_no_heavy_library(whisper_tiny):
+    whisper_tiny.transcribe("a.ogg")  # which fetches the voice detector
+    line = [sys.executable, "-m", "refimpl", "transcribe", "a.ogg", "-m", "tiny", "--backend", "cpu"]
+    done = subprocess.run([line[0], "-v", *line[1:]], capture_output=True, text=True, check=True)
+    imported = set(re.findall(r"^import '([\w.]+)'", done.stderr, re.MULTILINE))
+    assert "av" in imported
+    assert not imported & {"huggingface_hub.file_download", "icu4py", "scipy", "tiktoken", "tqdm", "wcwidth"}
