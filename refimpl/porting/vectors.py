@@ -22,7 +22,7 @@ from ..testing.properties import allowed_error, expected
 from ..testing.tolerance import is_float
 from .api import PRECISIONS, plan_for, trace
 from .measure import MARGIN, rounding
-from .mistakes.layers import sinusoids
+from .mistakes import sinusoids
 
 FORMAT, VERSION = "refimpl-vectors", 1
 FLOATS = ("float32", "float16", "bfloat16")

@@ -130,8 +130,8 @@ def explain(run: Measurement, finding: Finding, exhaustive: bool) -> Cause:
     for kind in SHORT if precision == "float32" else ():
         if row.error < 30 * rounding(kind) and fits_in(stored, kind):
             return Cause("16-bit rounding", f"Every value fits in {kind}, so pass --precision {kind}.")
-    allowed = [] if precision == "float32" else casts(as_dtype(float_type(precision)))
-    search = Search(run, finding, MISTAKES + allowed)
+    allowed = () if precision == "float32" else casts(as_dtype(float_type(precision)))
+    search = Search(run, finding, [*MISTAKES, *allowed])
     if precision == "float16" and search.baseline.overflow and not row.peak < 64000:  # infinite, or clamped
         return Cause("fp16 overflow", f"fp16 overflow: {search.baseline.overflow}.")
     if math.isfinite(row.error):
