@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..arrayfiles import reading
 from ..backend import Ops
 from ..embedding.stream import States, Stream, Window, chosen
-from ..errors import InputError
 from ..reference import auristream
 from ..reference.arrays import Array
 from ..reference.layers import positions
@@ -23,13 +23,9 @@ NOT_AUDIO = (
 
 def read_tokens(path: str | os.PathLike[str]) -> Array:
     """A .npy file's array. WavCoch's [1, T] is one sequence."""
-    try:  # mapping checks the header against the file's length, and refuses pickled objects
-        ids = np.array(np.lib.format.open_memmap(path, "r"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except Exception as error:  # numpy's header parser raises many types
-        cause = error if os.fsdecode(path).lower().endswith(".npy") else NOT_AUDIO
-        raise InputError(f"{path}: not a whole .npy array of plain numbers: {cause}") from error
+    advice = "" if os.fsdecode(path).lower().endswith(".npy") else f": {NOT_AUDIO}"
+    with reading(path, f"not a whole .npy array of plain numbers{advice}"):
+        ids = np.array(np.lib.format.open_memmap(path, "r"))  # which refuses a short file, and pickles
     return ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
 
 

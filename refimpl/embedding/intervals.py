@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from ..arrayfiles import reading
 from ..errors import InputError
 from ..formats.words import text_of
 from ..transcript import load_transcript
@@ -25,14 +26,8 @@ class Intervals(NamedTuple):
 def as_intervals(given: Any, tier: str | None = None) -> Intervals:
     """`tier` is one of a TextGrid's tiers, or a transcript's "words" or "segments"."""
     name = os.fsdecode(given) if isinstance(given, str | os.PathLike) else "intervals"
-    try:
+    with reading(name, "damaged, or not intervals of a start and an end"):
         found = given if isinstance(given, Intervals) else parse(given, tier, name)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}") from error
-    except Exception as error:  # the parsers raise many types
-        raise InputError(f"{name}: damaged, or not intervals of a start and an end ({error})") from error
     if not found.rows:
         raise InputError(f"{name}: no intervals found")
     for where, start, end, _ in found.rows:

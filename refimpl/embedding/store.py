@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file
 
-from ..arrayfiles import open_npz, safetensors_header
+from ..arrayfiles import open_arrays, reading, safetensors_header
 from ..errors import InputError
 from ..output import atomic
 from ..reference.arrays import Array
@@ -92,20 +90,10 @@ def pack_safetensors(file: IO[bytes], states: Spool, arrays: dict[str, Any], met
 
 def load_embeddings(path: str | os.PathLike[str]) -> Embeddings:
     """Open a file written by `refimpl embed` or `save_embeddings`."""
-    try:
-        if suffix_of(path) == ".npz":
-            arrays = {name: read() for name, read in open_npz(path).items()}
-            metadata = json.loads(str(arrays["metadata"]))
-        else:
-            with safe_open(path, "numpy") as file:
-                arrays, metadata = load_file(path), json.loads(file.metadata()["metadata"])
+    is_npz, (readers, header) = suffix_of(path) == ".npz", open_arrays(path)
+    with reading(path, "damaged, or not a file of refimpl's embeddings"):
+        metadata = json.loads(str(readers["metadata"]()) if is_npz else header["metadata"])
         if (found := (metadata["format"], metadata["version"])) != (FORMAT, VERSION):
             raise InputError(f"{path}: this is {found[0]} version {found[1]}, not {FORMAT} version {VERSION}")
-        fields = {name: arrays[name] for name in ARRAYS}
-        return Embeddings(**fields, labels=metadata.pop("labels"), metadata=metadata)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
-    except (KeyError, TypeError, ValueError, RecursionError, SafetensorError) as error:
-        raise InputError(f"{path}: damaged, or not a file of refimpl's embeddings ({error})") from error
+        arrays = {name: readers[name]() for name in ARRAYS}
+        return Embeddings(**arrays, labels=metadata.pop("labels"), metadata=metadata)

@@ -5,21 +5,17 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from safetensors import SafetensorError, safe_open
 
-from ..arrayfiles import open_npz
+from ..arrayfiles import open_arrays, reading
 from ..backend import as_dtype
-from ..checkpoints.tensors import FLOATS, Entry, read_header
 from ..errors import InputError
 from ..reference.arrays import Array
 from .stages import BasePlan
 
 FORMAT, VERSION = "refimpl-trace", "1"
-KINDS = FLOATS | {f"{n[0].upper()}{bits}": f"{n}{bits}" for n in ("int", "uint") for bits in (8, 16, 32, 64)}
 ALIASES = {"input_ids": "tokens", "decoder_input_ids": "tokens", "input_features": "mel"}
 ALIASES |= {"proj_out": "logits", "lm_head": "logits"}
 Renames = Mapping[str, str | None]
@@ -49,7 +45,9 @@ class Dump:
         if isinstance(port, Mapping):
             self.origin, self.readers = "the dump", {str(n): partial(port.__getitem__, n) for n in port}
         elif isinstance(port, str | os.PathLike):
-            self.origin, self.readers = str(port), open_file(Path(port))
+            self.origin, (self.readers, metadata) = str(port), open_arrays(port)
+            if metadata.get("format") == FORMAT and (version := metadata.get("version")) != VERSION:
+                raise InputError(f"{port}: trace format version {version} is not {VERSION}; upgrade refimpl")
         else:
             raise InputError(f"a dump is a path or a mapping from names to arrays, not {type(port).__name__}")
 
@@ -69,37 +67,10 @@ class Dump:
         return self.spellings.get(key(self.plan, name), [])
 
     def read(self, name: str) -> Array:
-        try:
+        with reading(self.origin, f"{name} is damaged, or cannot be read as an array"):
             x = np.asarray(self.readers[name]())
-        except (ValueError, TypeError, RuntimeError) as error:
-            cause = str(error).removeprefix(f"{self.origin}: ")
-            raise InputError(f"{self.origin}: {name} cannot be read as an array: {cause}") from error
         if x.dtype.str[1:] == "V2":  # bfloat16, which loses its name in an .npz
             return x.view(as_dtype("bfloat16"))
         if x.dtype.kind not in "fiu":
             raise InputError(f"{self.origin}: {name} holds {x.dtype}, not real numbers")
         return x
-
-
-def open_file(path: Path) -> Mapping[str, Callable[[], Array]]:
-    with path.open("rb") as file:
-        zipped = file.read(4) in (b"PK\3\4", b"PK\5\6")
-    if zipped:
-        readers = open_npz(path)
-        if any(name.endswith("data.pkl") for name in readers):
-            raise InputError(f"{path}: torch.save's pickles are never loaded; save safetensors or .npz")
-        return readers
-    try:
-        with safe_open(path, "numpy") as tensors:
-            metadata = tensors.metadata() or {}
-    except SafetensorError as error:
-        raise InputError(f"{path}: truncated, or not a safetensors or .npz file ({error})") from error
-    if metadata.get("format") == FORMAT and (version := metadata.get("version")) != VERSION:
-        raise InputError(f"{path}: trace format version {version} is not {VERSION}; upgrade refimpl")
-    return {name: partial(read_entry, entry) for name, entry in read_header(path).items()}
-
-
-def read_entry(entry: Entry) -> Array:
-    if entry.kind not in KINDS:
-        raise TypeError(f"its type is {entry.kind}")
-    return entry.read(as_dtype(KINDS[entry.kind]))

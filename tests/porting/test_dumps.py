@@ -1,5 +1,7 @@
 """Dumps as other people's code writes them."""
 
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -117,7 +119,8 @@ def test_a_batch(models):
 def test_precision_comes_from_the_dump_or_the_caller(run, models, tmp_path, precision):
     dump, model = run("auristream", precision=precision), models["auristream"]
     np.savez(tmp_path / "port.npz", **dump)
-    for port, stated in [(tmp_path / "port.npz", None), (dump, "float32")]:
+    save_file(dump, saved := tmp_path / "port.safetensors")
+    for port, stated in [(tmp_path / "port.npz", None), (saved, None), (dump, "float32")]:
         report = refimpl.compare(port, model, precision=stated)
         assert (report.ok, report.precision) == (True, precision)
     widened = {name: x.astype("f4") for name, x in dump.items()}
@@ -223,7 +226,11 @@ def test_files_that_cannot_be_used(traces, models, tmp_path):
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "later.safetensors").read_bytes()[:-9])
     np.savez(tmp_path / "pickled.npz", **dump | {"h.0": np.array([{}])})
     (tmp_path / "cut.npz").write_bytes((tmp_path / "pickled.npz").read_bytes()[:-30])
+    save_file(dump | {"h.0": dump["h.0"].astype(ml_dtypes.float8_e4m3fn)}, tmp_path / "fp8.safetensors")
+    with zipfile.ZipFile(tmp_path / "torch.pt", "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
     messages = {"later.safetensors": "version 2", "cut.safetensors": "truncated", "cut.npz": "damaged"}
-    for name, message in (messages | {"pickled.npz": "cannot be read"}).items():
+    messages |= {"pickled.npz": "cannot be read", "fp8.safetensors": "h.0", "torch.pt": "never loaded"}
+    for name, message in messages.items():
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             refimpl.compare(tmp_path / name, models["auristream"])
