@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,16 +37,27 @@ class Reached(Exception):
 
 
 class Replay(Follower):
-    """One run up to the failing tensor. Steps that the guess cannot affect are not computed again."""
+    """One run up to the failing tensor. `memo` holds results that stand until the guess is first made."""
 
-    def __init__(self, precision: str, search: "Search", guess: Guess | None, memo: dict[str, Array]) -> None:
-        super().__init__(precision, search.port)
-        self.search, self.guess, self.memo = search, guess, memo
-        self.work = 0.0
+    def __init__(self, precision: str, search: "Search", guess: Guess | None = None) -> None:
+        super().__init__(precision, search.run)
+        self.search, self.guess, self.memo = search, guess, dict[str, Array]()
+        self.stage, self.work = 0, 0.0
+
+    def result(self, values: Mapping[str, Array]) -> Array:
+        """The failing tensor. The stages before `self.stage` have their outputs in `values`."""
+        values = dict(values)
+        try:
+            for stage in self.search.path[self.stage :]:
+                values[stage.name] = stage(self, values)
+                self.stage += 1
+        except Reached as reached:
+            return reached.args[0]
+        raise AssertionError(f"{self.search.target} was not reached")
 
     def step(self, name: str, op: Step, *inputs: Any, site: str | None = None) -> Array:
-        if name != self.search.target and name in self.port.trusted:
-            return self.widen(self.port.take(self.port.trusted[name]))
+        if name != self.search.target and name in self.run.followed:
+            return self.widen(self.run.followed[name]())
         if name in self.memo and not (self.guess and (site or name) in self.guess.sites):
             return self.memo[name]
         return super().step(name, op, *inputs, site=site)
@@ -68,7 +79,7 @@ class Redraw(Replay):
     """Rounds to a stretched grid, which gives errors as large as before but independent of them."""
 
     def __init__(self, search: "Search", stretch: float) -> None:
-        super().__init__(search.port.precision, search, None, {})
+        super().__init__(search.run.precision, search)
         self.stretch = stretch
 
     def narrow(self, x: Array) -> Array:
@@ -81,9 +92,8 @@ class Baseline(Replay):
     """The run with no mistake. It notes where each could be made, and the first value too large for fp16."""
 
     def __init__(self, search: "Search", mistakes: Sequence[Mistake]) -> None:
-        super().__init__(search.precision, search, None, {})
+        super().__init__(search.precision, search)
         self.mistakes = mistakes
-        self.stage = 0
         self.sites: dict[int, dict[str, None]] = defaultdict(dict)  # by the mistake's index, in order
         self.places: dict[str, tuple[int, float]] = {}  # a site's stage, and the work before it
         self.seen: dict[str, Array] = {}  # in the last stage
@@ -92,7 +102,7 @@ class Baseline(Replay):
 
     def step(self, name: str, op: Step, *inputs: Any, site: str | None = None) -> Array:
         result = super().step(name, op, *inputs, site=site)
-        if name in self.port.trusted and op in (normalise, product):
+        if name in self.run.followed and op in (normalise, product):
             self.checked = self.stage
         return result
 
@@ -124,42 +134,30 @@ def work(op: Step, *inputs: Any) -> float:
 
 
 class Search:
-    def __init__(
-        self, run: Measurement, finding: Finding, mistakes: Sequence[Mistake], start: int = 0
-    ) -> None:
-        """Stages before `start` are not run again."""
-        self.run, self.port, self.row, self.target = run, run.port, finding.row, finding.reading.name
-        self.precision = "float64" if finding.row.error < 1e-4 else "float32"  # well clear of the difference
-        self.path = self.suspects(run.stages[start : finding.stage + 1])
-        self.wanted = self.port.take(finding.reading)
+    """Runs again the stages that lead to one tensor, from the stage `start` on."""
+
+    def __init__(self, run: Measurement, found: Finding, mistakes: Sequence[Mistake], start: int = 0) -> None:
+        self.run, self.row, self.target, self.wanted = run, found.row, found.name, found.read()
+        self.precision = "float64" if found.row.error < 1e-4 else "float32"  # well clear of the difference
+        self.path = self.suspects(run.stages[start : found.stage + 1])
         self.baseline = Baseline(self, mistakes)
-        self.right = self.rerun(self.baseline, 0, run.exact)
-        self.error, self.spent, self.untried = self.distance(self.right), 0.0, 0
+        self.right = self.baseline.result(run.exact)
+        self.error, self.spent = self.distance(self.right), 0.0
 
     def suspects(self, stages: Sequence[Stage]) -> list[Stage]:
         """The last stage, and those that reach it without passing through a tensor of the dump."""
         path, needed = [stages[-1]], set(stages[-1].needs)
         for stage in reversed(stages[:-1]):
             made = all(name in self.run.exact for name in stage.needs)
-            if made and stage.name in needed and self.port.trusted.keys().isdisjoint(stage.names):
+            if made and stage.name in needed and self.run.followed.keys().isdisjoint(stage.names):
                 path.insert(0, stage)
                 needed.update(stage.needs)
         return path
 
-    def rerun(self, ops: Replay, start: int, values: Mapping[str, Array]) -> Array:
-        values = dict(values)
-        try:
-            for index in range(start, len(self.path)):
-                if isinstance(ops, Baseline):
-                    ops.stage = index
-                values[self.path[index].name] = self.path[index](ops, values)
-        except Reached as reached:
-            return reached.args[0]
-        raise AssertionError(f"{self.target} was not reached")
-
     def attempt(self, guess: Guess) -> Array:
-        ops = Replay(self.precision, self, guess, self.baseline.seen)
-        result = self.rerun(ops, self.baseline.places[guess.sites[0]][0], self.run.exact)
+        ops = Replay(self.precision, self, guess)
+        ops.stage, ops.memo = self.baseline.places[guess.sites[0]][0], self.baseline.seen
+        result = ops.result(self.run.exact)
         self.spent += ops.work
         return result
 
@@ -203,32 +201,26 @@ class Search:
             last, by, before = by, last + share * (by - last), result
         return guess, result
 
-    def best(self, exhaustive: bool) -> Iterator[tuple[float, Guess, Array]]:
-        """What each guess leaves unexplained, until one is beyond doubt or the work allowed is spent."""
-        for guess in self.guesses():
-            if not exhaustive and self.spent > max(PASSES * self.baseline.work, WORK):
-                self.untried += 1
-            else:
-                guess, result = self.fit(guess)
-                yield (left := self.distance(result)), guess, result
-                if left <= max(min(2 * self.row.noise, self.error / 3), self.error / 1000):
-                    return
-
     def cause(self, exhaustive: bool = False) -> Cause:
-        left, guess, result = min(
-            self.best(exhaustive), key=lambda item: item[0], default=(math.inf, None, None)
-        )
-        detail = "No known mistake fits."
-        if guess is not None and result is not None and left < self.error / 2:
-            text = f"at {self.where(guess, left)}: {guess.mistake.detail}."
+        """Tries guesses until one is beyond doubt or the work allowed is spent, and judges the best."""
+        left, best, detail, guesses = self.error / 2, None, "No known mistake fits.", self.guesses()
+        while guesses and (exhaustive or self.spent <= max(PASSES * self.baseline.work, WORK)):
+            guess, result = self.fit(guesses.pop(0))
+            if (error := self.distance(result)) < left:
+                left, best = error, (guess, result)
+            if error <= max(min(2 * self.row.noise, self.error / 3), self.error / 1000):
+                guesses.clear()
+        if best:
+            mistake = best[0].mistake
+            text = f"{mistake.cause} at {self.where(best[0], left)}: {mistake.detail}."
             text += f" That reproduces the tensor to within {left:.1e}."
-            enough = max(self.row.tolerance, self.error * guess.mistake.leaves)
-            if left <= enough or left <= self.tolerance_with(guess, result):
-                return Cause(guess.mistake.cause, f"{guess.mistake.cause} {text}", guess.mistake)
+            enough = max(self.row.tolerance, self.error * mistake.leaves)
+            if left <= enough or left <= self.tolerance_with(*best):
+                return Cause(mistake.cause, text, mistake)
             if left < self.error / 10:  # a weaker likeness is often chance
-                detail += f" The nearest is {guess.mistake.cause} {text}"
-        if self.untried:
-            detail += f" {self.untried} guesses were not tried: dump more tensors, or pass --exhaustive."
+                detail += f" The nearest is {text}"
+        if guesses:
+            detail += f" {len(guesses)} guesses were not tried: dump more tensors, or pass --exhaustive."
         return Cause(None, detail)
 
     def redrawn(self, margin: float) -> Row:
@@ -239,8 +231,7 @@ class Search:
         noise = self.row.noise
         for stretch in (1.13, 1.37, 1.61, 1.83):
             if self.row.error > margin * noise:
-                rough = self.rerun(Redraw(self, stretch), 0, self.run.rough)
-                noise = max(noise, distance(rough, self.right))
+                noise = max(noise, distance(Redraw(self, stretch).result(self.run.rounded), self.right))
         noise = noise if math.isfinite(noise) else self.row.noise
         return self.row._replace(noise=noise, tolerance=margin * noise)
 
@@ -253,5 +244,5 @@ class Search:
 
     def tolerance_with(self, guess: Guess, result: Array) -> float:
         """A mistake changes the noise too: without its scale, attention magnifies rounding far more."""
-        rough = self.rerun(Replay(self.port.precision, self, guess, {}), 0, self.run.rough)
-        return MARGIN[self.port.precision] * min(distance(rough, result), 1)
+        rounded = Replay(self.run.precision, self, guess).result(self.run.rounded)
+        return MARGIN[self.run.precision] * min(distance(rounded, result), 1)

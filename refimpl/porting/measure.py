@@ -6,7 +6,7 @@ not pile up.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -18,7 +18,7 @@ from .dump import Dump, key
 from .layouts import is_mel, readings, regroups, views
 from .mistakes import Mistake
 from .report import Row
-from .stages import Stage
+from .stages import Inputs, Stage
 from .steps import QUANTISED, Step, Tracer, activate, float_type
 
 # Tolerance over noise. In float32 the order of a sum matters, and a plain loop is noisier than BLAS.
@@ -51,61 +51,39 @@ def sketch(x: Array) -> Array:
     return x.flat[np.linspace(0, x.size - 1, 499).astype(int)].astype(np.float64)
 
 
-class Port:
-    """A dump, and what has been learned of it so far."""
+class Finding(NamedTuple):
+    """One tensor of the dump, compared with ours."""
 
-    def __init__(self, dump: Dump, precision: str, accepted: Mistake | None = None) -> None:
-        self.dump, self.precision = dump, precision
-        self.accepted = accepted  # a departure that is allowed, and so made in every run
-        self.trusted: dict[str, Reading] = {}  # by our name: the tensors that runs carry on from
-        self.sketches: list[tuple[str, tuple[int, ...], Array]] = []  # of our tensors, in each layout
-
-    def take(self, reading: "Reading") -> Array:
-        x = self.dump.read(reading.spelled)
-        x = x.astype(np.float64 if x.itemsize == 8 else np.float32, copy=False)
-        return readings(reading.name, x, reading.shape)[reading.layout]
-
-    def likeliest_name(self, spelled: str) -> str | None:
-        """Our tensor of that shape whose values are nearest, if they are near or no other has the shape."""
-        if spelled not in self.dump.types or not (x := self.dump.read(spelled)).size:
-            return None
-        theirs = sketch(x)
-        found = [
-            (distance(theirs, ours), name) for name, shape, ours in self.sketches if regroups(x.shape, shape)
-        ]
-        error, name = min(found, key=lambda item: item[0], default=(0, None))
-        return name if error < 0.5 or len(found) == 1 else None
-
-
-class Reading(NamedTuple):
+    row: Row
     name: str  # ours
-    spelled: str  # the dump's
-    shape: tuple[int, ...]  # ours
-    layout: int  # which of `readings`; -1 if the shape is wrong
+    stage: int
     op: Step | None  # the step that made it, if one did
+    read: Callable[[], Array]  # gives the port's tensor in our layout, if its shape is right
+    well_shaped: bool
 
 
 class Follower(Tracer):
-    """Carries on from the port's tensors."""
+    """A run that carries on from the port's tensors, in place of its own."""
 
-    def __init__(self, precision: str, port: Port) -> None:
-        super().__init__(precision, port.dump.plan.activation_names)
-        self.port = port
+    def __init__(self, precision: str, run: "Measurement") -> None:
+        super().__init__(precision, run.dump.plan.activation_names)
+        self.run = run
 
     def call(self, site: str, op: Step, *inputs: Any) -> Any:
-        accepted = self.port.accepted
+        accepted = self.run.accepted
         return (accepted.wrong if accepted and accepted.step is op else op)(self, *inputs)
 
     def see(self, name: str, x: Array) -> Array:
-        return self.widen(self.port.take(self.port.trusted[name])) if name in self.port.trusted else x
+        return self.widen(self.run.followed[name]()) if name in self.run.followed else x
 
 
 class Truth(Follower):
-    def __init__(self, port: Port) -> None:
-        super().__init__("float64", port)
-        self.values: dict[str, Array] = {}
-        self.found: list[tuple[Reading, Row]] = []
-        self.steps: dict[str, Step] = {}
+    """The float64 run of one stage. It compares each tensor that the dump has."""
+
+    def __init__(self, run: "Measurement", stage: int) -> None:
+        super().__init__("float64", run)
+        self.stage, self.values, self.steps = stage, dict[str, Array](), dict[str, Step]()
+        self.found: list[Finding] = []
 
     def call(self, site: str, op: Step, *inputs: Any) -> Any:
         self.steps[site] = op
@@ -114,34 +92,37 @@ class Truth(Follower):
     def see(self, name: str, x: Array) -> Array:
         if not x.size:
             return x
-        last = [x[:, -1]] if key(self.port.dump.plan, name) == "logits" and x.shape[1] > 1 else []
-        self.port.sketches += [(name, view.shape, sketch(view)) for view in views(name, x) + last]
-        for spelled in self.port.dump.find(name):
+        last = [x[:, -1]] if key(self.run.dump.plan, name) == "logits" and x.shape[1] > 1 else []
+        self.run.sketches += [(name, view.shape, sketch(view)) for view in views(name, x) + last]
+        for spelled in self.run.dump.find(name):
             self.values[name] = x
-            self.found.append(self.examine(name, spelled, x))
+            self.found.append(self.compared(name, spelled, x))
         return super().see(name, x)
 
-    def examine(self, name: str, spelled: str, truth: Array) -> tuple[Reading, Row]:
-        stored = self.port.dump.read(spelled)
-        options = readings(name, stored.astype(np.float64), truth.shape)
-        row = Row(spelled, stored.shape, self.port.dump.plan.as_upstream(name, truth).shape)
-        if not options:
-            return Reading(name, spelled, truth.shape, -1, None), row
-        error, layout = min((distance(x, truth), i) for i, x in enumerate(options))
-        reading, x = Reading(name, spelled, truth.shape, layout, self.steps.get(name)), options[layout]
+    def compared(self, name: str, spelled: str, truth: Array) -> Finding:
+        dump, shape, layout = self.run.dump, truth.shape, 0
+
+        def read() -> Array:  # from the file each time, so that memory never holds the dump
+            x = dump.read(spelled)
+            return readings(name, x if x.itemsize == 8 else x.astype(np.float32, copy=False), shape)[layout]
+
+        row = Row(spelled, (stored := dump.read(spelled)).shape, dump.plan.as_upstream(name, truth).shape)
+        if options := readings(name, stored.astype(np.float64), shape):
+            error, layout = min((distance(x, truth), i) for i, x in enumerate(options))
+            x = options[layout]
+            row = row._replace(error=error, worst=float(np.abs(x - truth).max()), peak=float(np.abs(x).max()))
         # The mel's inner stages span more than 16 bits can hold, so the run does not carry on from them.
-        if math.isfinite(error) and not name.startswith("mel."):
-            self.port.trusted[name] = reading
-        return reading, row._replace(
-            error=error, worst=float(np.abs(x - truth).max()), peak=float(np.abs(x).max())
-        )
+        if math.isfinite(row.error) and not name.startswith("mel."):
+            self.run.followed[name] = read
+        return Finding(row, name, self.stage, self.steps.get(name), read, bool(options))
 
 
 class Noise(Follower):
-    def __init__(self, port: Port, truth: Mapping[str, Array]) -> None:
-        super().__init__(port.precision, port)
-        self.truth = truth
-        self.errors: dict[str, float] = {}
+    """The run of one stage in the port's precision. It measures its own distance from the truth."""
+
+    def __init__(self, run: "Measurement", truth: Mapping[str, Array]) -> None:
+        super().__init__(run.precision, run)
+        self.truth, self.errors = truth, dict[str, float]()
 
     def call(self, site: str, op: Step, *inputs: Any) -> Any:
         y = super().call(site, op, *inputs)
@@ -155,19 +136,18 @@ class Noise(Follower):
         return super().see(name, x)
 
 
-class Finding(NamedTuple):
-    row: Row
-    reading: Reading
-    stage: int
-
-
 class Measurement:
-    """`exact` and `rough` keep each stage's output in the two runs, for running a stage again."""
+    """One pass over a dump. `accepted` is a mistake that is allowed, and so is made in every run."""
 
-    def __init__(self, port: Port, stages: Sequence[Stage], inputs: Mapping[str, Array]) -> None:
-        self.port, self.stages, self.exact, self.rough = port, stages, dict(inputs), dict(inputs)
-        if "audio" in inputs and (stored := port.dump.types[port.dump.find("audio")[0]]) in SHORT:
-            self.rough["audio"] = unrounded(inputs["audio"], stored)
+    def __init__(
+        self, dump: Dump, stages: Sequence[Stage], inputs: Inputs, precision: str, accepted: Mistake | None
+    ) -> None:
+        self.dump, self.stages, self.precision, self.accepted = dump, stages, precision, accepted
+        self.exact, self.rounded = dict(inputs), dict(inputs)  # each stage's output in the two runs
+        self.followed: dict[str, Callable[[], Array]] = {}  # the port's tensors that runs carry on from
+        self.sketches: list[tuple[str, tuple[int, ...], Array]] = []  # of our tensors, in each layout
+        if "audio" in inputs and (stored := dump.types[dump.find("audio")[0]]) in SHORT:
+            self.rounded["audio"] = unrounded(inputs["audio"], stored)
 
     def findings(self, wanted: set[str]) -> Iterator[Finding]:
         """In the order of the run, which ends once all the `wanted` names have been met."""
@@ -175,20 +155,27 @@ class Measurement:
             if not wanted:
                 return
             if all(name in self.exact for name in stage.needs):
-                truth = Truth(self.port)
-                self.exact[stage.name] = stage(truth, self.exact)
-                noise = Noise(self.port, truth.values)
-                self.rough[stage.name] = stage(noise, self.rough)
-                for reading, row in truth.found:
-                    wanted = wanted - {row.name}
-                    yield Finding(self.judged(row, reading.name, noise.errors[reading.name]), reading, index)
+                self.exact[stage.name] = stage(truth := Truth(self, index), self.exact)
+                self.rounded[stage.name] = stage(noise := Noise(self, truth.values), self.rounded)
+                for found in truth.found:
+                    wanted = wanted - {found.row.name}
+                    yield found._replace(row=self.judged(found.row, found.name, noise.errors[found.name]))
 
     def judged(self, row: Row, name: str, noise: float) -> Row:
-        precision = self.port.precision
-        if is_mel(name) and not fits_in(self.port.dump.read(row.name), precision):
+        precision = self.precision
+        if is_mel(name) and not fits_in(self.dump.read(row.name), precision):
             precision = "float32"  # as is usual: the mel is made in float32, and rounded later
         noise = max(noise, rounding(precision)) if math.isfinite(noise) else rounding(precision)
         return row._replace(noise=noise, tolerance=MARGIN[precision] * noise)
+
+    def likeliest_name(self, spelled: str) -> str | None:
+        """Our tensor of that shape whose values are nearest, if they are near or no other has the shape."""
+        if spelled not in self.dump.types or not (x := self.dump.read(spelled)).size:
+            return None
+        theirs = sketch(x)
+        found = [(distance(theirs, y), name) for name, shape, y in self.sketches if regroups(x.shape, shape)]
+        error, name = min(found, key=lambda item: item[0], default=(0, None))
+        return name if error < 0.5 or len(found) == 1 else None
 
 
 def unrounded(samples: Array, stored: str) -> Array:

@@ -11,7 +11,7 @@ from ..reference.weights import Linear
 from .diagnose import Cause, Search
 from .dump import Dump, key
 from .layouts import is_mel
-from .measure import MARGIN, SHORT, Finding, Measurement, Port, fits_in, rounding
+from .measure import MARGIN, SHORT, Finding, Measurement, fits_in, rounding
 from .mistakes import CAST, MISTAKES, casts
 from .report import Report, Row
 from .stages import Inputs, Stage, with_ancestors
@@ -35,20 +35,23 @@ def judge(dump: Dump, inputs: Inputs, stated: str | None, exhaustive: bool) -> R
     stages, notes = dump.plan.stages(inputs, num_logits), []
     check_inputs(dump, stages, inputs)
     names = {name for ours, spellings in dump.spellings.items() if ours not in inputs for name in spellings}
-    port = Port(dump, coarsest(dump, names, stated))
-    findings, cause = examine(port, stages, inputs, names, exhaustive)
+    run = Measurement(dump, stages, inputs, coarsest(dump, names, stated), None)
+    findings, cause = examine(run, names, exhaustive)
     compared = {finding.row.name for finding in findings}
+    unknown = sorted(names - compared)
+    proposed = {name: ours for name in unknown if (ours := run.likeliest_name(name))}
     # A tensor that was not compared must not loosen the tolerances.
-    if (precision := coarsest(dump, compared, stated)) != port.precision and compared:
-        findings, cause = examine(Port(dump, precision), stages, inputs, compared, exhaustive)
+    if (precision := coarsest(dump, compared, stated)) != run.precision and compared:
+        run = Measurement(dump, stages, inputs, precision, None)
+        findings, cause = examine(run, compared, exhaustive)
     if stated not in (None, precision):
         why = "the finest that is told apart" if precision == "float32" else "in which tensors are stored"
         notes.append(f"The tolerances are those of {precision}, {why}.")
     if cause and cause.mistake and cause.name == CAST:
         notes.append(f"The port's RoPE is less exact than ours, which is allowed: {cause.mistake.detail}.")
-        findings, cause = examine(Port(dump, precision, cause.mistake), stages, inputs, compared, exhaustive)
-    unknown, rows = sorted(names - compared), [finding.row for finding in findings]
-    proposed = {name: ours for name in unknown if (ours := port.likeliest_name(name))}
+        run = Measurement(dump, stages, inputs, precision, cause.mistake)
+        findings, cause = examine(run, compared, exhaustive)
+    rows = [finding.row for finding in findings]
     if not rows and not proposed:
         held = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3) or "only the inputs"
         wanted = f"it needs `tokens`, and names that look like {stages[-1].needs[0]}"
@@ -75,7 +78,7 @@ def check_inputs(dump: Dump, stages: list[Stage], inputs: Inputs) -> None:
 
 def coverage(stages: list[Stage], inputs: Inputs, findings: list[Finding]) -> dict[str, str]:
     """A stage is checked if its output was compared, or a later output that depends on it."""
-    ends = [stages[f.stage].name for f in findings if f.reading.name in stages[f.stage].names]
+    ends = [stages[f.stage].name for f in findings if f.name in stages[f.stage].names]
     checked, begun = with_ancestors(stages, ends, inputs), {stages[f.stage].name for f in findings}
     used = with_ancestors(stages, [stages[-1].name], inputs) - set(inputs)
 
@@ -90,10 +93,9 @@ def coverage(stages: list[Stage], inputs: Inputs, findings: list[Finding]) -> di
     return {part: state(part) for part in dict.fromkeys(stage.part for stage in stages)}
 
 
-def examine(
-    port: Port, stages: list[Stage], inputs: Inputs, names: set[str], exhaustive: bool
-) -> tuple[list[Finding], Cause | None]:
-    run, findings, cause, checked = Measurement(port, stages, inputs), [], None, -1
+def examine(run: Measurement, names: set[str], exhaustive: bool) -> tuple[list[Finding], Cause | None]:
+    """Every tensor's finding, and the cause of the first that diverges."""
+    findings, cause, checked = [], None, -1
     for finding in run.findings(names):
         if cause is None:
             finding, cause = weigh(run, finding, min(checked + 1, finding.stage), exhaustive)
@@ -104,9 +106,9 @@ def examine(
 
 def weigh(run: Measurement, finding: Finding, start: int, exhaustive: bool) -> tuple[Finding, Cause | None]:
     """Looks closer at a tensor near its tolerance, from the stage `start` on. Explains one that diverges."""
-    row, name = finding.row, finding.reading.name
+    row, name = finding.row, finding.name
     if row.tolerance < row.error < 8 * row.tolerance and not is_mel(name):
-        row = Search(run, finding, [], start).redrawn(MARGIN[run.port.precision])
+        row = Search(run, finding, [], start).redrawn(MARGIN[run.precision])
         finding = finding._replace(row=row)
     if 2 * row.noise < row.error <= row.tolerance and may_hide(run, finding):
         search = Search(run, finding, SUBTLE, start)
@@ -117,16 +119,17 @@ def weigh(run: Measurement, finding: Finding, start: int, exhaustive: bool) -> t
 
 def may_hide(run: Measurement, finding: Finding) -> bool:
     """Whether a subtle mistake can be told from noise. Further on, a few positions fit one by chance."""
-    reading = finding.reading
-    ends_stage = reading.name in run.stages[finding.stage].names and reading.shape[1] >= 4
-    return reading.op in (normalise, activate) or (ends_stage and run.port.precision == "float32")
+    if finding.op in (normalise, activate):
+        return True
+    ends_stage = finding.name in run.stages[finding.stage].names
+    return ends_stage and run.precision == "float32" and finding.read().shape[1] >= 4
 
 
 def explain(run: Measurement, finding: Finding, exhaustive: bool) -> Cause:
-    row, precision = finding.row, run.port.precision
-    if finding.reading.layout < 0:
-        return misshapen(row, is_mel(finding.reading.name))
-    stored = run.port.dump.read(row.name)
+    row, precision = finding.row, run.precision
+    if not finding.well_shaped:
+        return misshapen(row, is_mel(finding.name))
+    stored = run.dump.read(row.name)
     for kind in SHORT if precision == "float32" else ():
         if row.error < 30 * rounding(kind) and fits_in(stored, kind):
             return Cause("16-bit rounding", f"Every value fits in {kind}, so pass --precision {kind}.")
