@@ -25,7 +25,7 @@ from ..reference.arrays import Array
 from ..reference.layers import positions
 from ..reference.ops import log_softmax
 from . import checkpoint
-from .tokens import NOT_AUDIO, TokenWindows, Trailing, read_tokens
+from .tokens import NOT_AUDIO, TokenWindows, read_tokens
 
 IGNORED = -100  # the label that counts for nothing
 Batch: TypeAlias = Sequence[Tokens]
@@ -88,18 +88,14 @@ class AuriStream(Embedder):
         named, batch = self.inputs(tokens, prompts)
         return [ids for _, ids in named], batch
 
-    def trailing(self, window: int | None = None, hop: int | None = None, **unknown: Any) -> Trailing:
-        refuse_unknown(unknown, self.window_options, self.family)
-        context = self.net.context
-        window = context if window is None else whole("window", window, 1)
-        hop = max(window // 2, 1) if hop is None else whole("hop", hop, 1)
+    def windows(self, layers: Indices, learned: bool, /, **options: Any) -> TokenWindows:
+        refuse_unknown(options, self.window_options, self.family)
+        wanted, context = numbers("layers", layers, len(self.weights.blocks) + 1), self.net.context
+        window = context if options.get("window") is None else whole("window", options["window"], 1)
+        hop = max(window // 2, 1) if options.get("hop") is None else whole("hop", options["hop"], 1)
         if not hop <= window <= context:
             raise InputError(f"hop <= window <= {context} must hold, but they are {hop} and {window}")
-        return Trailing(window, hop)
-
-    def windows(self, layers: Indices, learned: bool, **options: Any) -> TokenWindows:
-        wanted = numbers("layers", layers, len(self.weights.blocks) + 1)
-        return TokenWindows(self.ops, self.weights, self.trailing(**options), wanted, learned)
+        return TokenWindows(self.ops, self.weights, wanted, learned, window, hop)
 
     def last_states(
         self, rows: Sequence[Array], progress: bool | None = None, **options: Any
@@ -178,9 +174,8 @@ class AuriStream(Embedder):
                 ahead = targets[row][head:][span]
                 if (kept := np.flatnonzero(ahead != IGNORED)).size:
                     with ops.active():
-                        _, right = self.predicted(
-                            ops.xp.take(x, ops.asarray(kept), axis=0), head, ahead[kept]
-                        )
+                        labelled = ops.xp.take(x, ops.asarray(kept), axis=0)
+                        _, right = self.predicted(labelled, head, ahead[kept])
                         sums[head] -= read_back(ops, right).sum(dtype=np.float64)
                     counts[head] += kept.size
         return float((sums / np.maximum(counts, 1)).sum())
@@ -226,11 +221,9 @@ class AuriStream(Embedder):
 
         A full window is prefilled again from its tail, so each token is drawn from what `logits` gives.
         """
-        (rows, batch), trailing = self.sequences(tokens, prompts=True), self.trailing(**windows)
+        (rows, batch), trailing = self.sequences(tokens, prompts=True), self.windows(-1, False, **windows)
         self.encode_audio(rows, [audio], 0)
-        ends = [
-            trailing.start(len(ids)) + trailing.window if limit is None else len(ids) + limit for ids in rows
-        ]
+        ends = [trailing.start(n) + trailing.window if limit is None else n + limit for n in map(len, rows)]
         size = self.max_batch_size(len(rows), min(max(ends), trailing.window), batch_size=batch_size)
         texts: list[list[int]] = [ids.tolist() for ids in rows]
         logits: list[list[Array]] = [[] for _ in rows]

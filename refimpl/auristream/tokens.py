@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,27 +29,25 @@ def read_tokens(path: str | os.PathLike[str]) -> Array:
     return ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
 
 
-class Trailing(NamedTuple):
+@dataclass
+class TokenWindows:
     """Windows start at multiples of `hop`, and a position is computed in the first one that holds it.
 
     The last window is not moved back to fill the context: no result depends on what follows it.
     """
 
+    ops: Ops
+    w: auristream.AuriStream
+    layers: Sequence[int]
+    learned: bool  # whether each state passes through the norm that reads it next
     window: int
     hop: int
 
+    def __post_init__(self) -> None:
+        self.width, self.settings = self.w.norm.gain.shape[0], {"window": self.window, "hop": self.hop}
+
     def start(self, position: int) -> int:
         return max((position - self.window) // self.hop + 1, 0) * self.hop
-
-
-class TokenWindows:
-    """`learned` passes each state through the norm that reads it next."""
-
-    def __init__(
-        self, ops: Ops, w: auristream.AuriStream, trailing: Trailing, layers: Sequence[int], learned: bool
-    ) -> None:
-        self.ops, self.w, self.trailing, self.layers, self.learned = ops, w, trailing, layers, learned
-        self.width, self.settings = w.norm.gain.shape[0], trailing._asdict()
 
     def open(self, index: int, x: tuple[str, Array]) -> AbstractContextManager[Stream]:
         name, ids = x
@@ -58,8 +56,8 @@ class TokenWindows:
     def cut(self, index: int, ids: Array) -> Iterator[list[Window]]:
         done = 0
         while done < len(ids):
-            first = self.trailing.start(done)
-            stop = min(first + self.trailing.window, len(ids))
+            first = self.start(done)
+            stop = min(first + self.window, len(ids))
             yield [Window(index, done, stop, done - first, ids[first:stop])]
             done = stop
 

@@ -45,7 +45,7 @@ class EmbedOptions(PoolingOptions, total=False):
 class Embedder(Model):
     window_options: ClassVar[tuple[str, ...]]  # the keywords of `windows`
 
-    def windows(self, layers: Indices, learned: bool, **options: Any) -> Windows:
+    def windows(self, layers: Indices, learned: bool, /, **options: Any) -> Windows:
         raise NotImplementedError
 
     def inputs(self, x: Any) -> tuple[Sequence[object], bool]:
@@ -145,7 +145,7 @@ class AudioEmbedder(Embedder):
     def audio_layers(self) -> tuple[whisper.Encoder, voxtral.Projector | None]:
         raise NotImplementedError
 
-    def windows(self, layers: Indices, learned: bool, **options: Any) -> Windows:
+    def windows(self, layers: Indices, learned: bool, /, **options: Any) -> Windows:
         encoder, projector = self.audio_layers()
         count = len(encoder.blocks) + 1
         wanted = numbers("layers", layers, count + (projector is not None and not isinstance(layers, str)))
