@@ -50,7 +50,6 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: such numbers become None."""
-
         rows = [row._asdict() | {"ok": row.ok} for row in self.rows]
         text = json.dumps({"ok": self.ok, **vars(self), "rows": rows})
         return json.loads(text, parse_constant=lambda _: None)

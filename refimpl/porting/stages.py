@@ -123,7 +123,7 @@ class BasePlan:
 
     def as_upstream(self, name: str, x: Array) -> Array:
         """One of our tensors in the shape that a forward hook sees."""
-        return views(name, x)[0]
+        return x[0] if self.encoder and name == self.encoder.positions.name else views(name, x)[0]
 
     def count_windows(self, inputs: Inputs) -> int:
         if self.encoder and "audio" in inputs:
@@ -135,9 +135,8 @@ class BasePlan:
         net, working, held = self.model.net, 0, 0
         stacks: list[Any] = [(net.weights.blocks, np.size(inputs.get("tokens", ())), net.vocabulary)]
         if self.encoder:  # a position has 1,200 values in the mel's frames and spectrum
-            stacks.append(
-                (self.encoder.blocks, self.count_windows(inputs) * self.encoder.mel_frames // 2, 1200)
-            )
+            encoded = self.count_windows(inputs) * self.encoder.mel_frames // 2
+            stacks.append((self.encoder.blocks, encoded, 1200))
         for blocks, rows, outer in stacks:
             hidden, width = blocks[0].mlp.up.weight.shape
             working = max(working, 5 * rows * max(hidden + 3 * width, outer))

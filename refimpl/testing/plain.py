@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import partialmethod, wraps
 from itertools import pairwise
 from typing import Any, Concatenate, ParamSpec
 
@@ -67,14 +67,9 @@ class Plain:
 
     # The single steps, which any port has.
 
-    def gelu(self, x: Array) -> Array:
-        return self.activate(x, "gelu")
-
-    def silu(self, x: Array) -> Array:
-        return self.activate(x, "silu")
-
-    def swiglu(self, x: Array) -> Array:
-        return self.activate(x, "swiglu")
+    gelu = partialmethod(activate, act="gelu")
+    silu = partialmethod(activate, act="silu")
+    swiglu = partialmethod(activate, act="swiglu")
 
     def softmax(self, x: Array) -> Array:
         """Backends have it only inside attention: the scores are x, and the values the identity."""

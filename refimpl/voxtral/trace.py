@@ -66,6 +66,4 @@ class Plan(BasePlan):
         return name
 
     def as_upstream(self, name: str, x: Array) -> Array:
-        if self.encoder and name == self.encoder.positions.name:
-            return x[0]
         return x.reshape(-1, x.shape[-1]) if "projector" in name else super().as_upstream(name, x)

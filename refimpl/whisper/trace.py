@@ -90,6 +90,3 @@ class Plan(BasePlan):
         if cache := re.fullmatch(r"present\.(\d+)\.(en|de)coder\.(key|value)", name):
             return f"decoder.layers.{cache[1]}.{'cross_attn' if cache[2] == 'en' else 'attn'}.{cache[3]}"
         return name
-
-    def as_upstream(self, name: str, x: Array) -> Array:
-        return x[0] if name == self.encoder.positions.name else super().as_upstream(name, x)

@@ -65,6 +65,9 @@ def floor_by_chunk(right, o, log, _):
 
 no_bias = weights(f"{D}.1.fc1", lambda w: w._replace(bias=None))
 no_mask = code(ArrayOps, "attention_scores", lambda right, o, q, kv, pos: right(o, q, kv, None))
+flipped = weights(
+    "model.encoder.conv2", lambda w: w._replace(weight=w.weight.reshape(128, 3, -1)[:, ::-1].reshape(128, -1))
+)
 reverse = weights("h.1.attn", lambda w: w._replace(inv_freq=-w.inv_freq))
 uncentred = code(mel, "centre", lambda _, __, x: np.pad(x, ((0, 0), (0, 400))))
 CASES = [  # the cause, the case, how to plant it, and the first tensor that it reaches
@@ -75,6 +78,8 @@ CASES = [  # the cause, the case, how to plant it, and the first tensor that it 
         code(ArrayOps, "gelu", lambda _, o, x: o.relu(x)),
         "model.encoder.conv1.gelu",
     ),
+    ("GELU for SiLU", "auristream", code(ArrayOps, "silu", lambda _, o, x: o.gelu(x)), "h.0.mlp.gelu"),
+    ("flipped kernel", "whisper", flipped, "model.encoder.conv2"),
     ("missing attention scale", "text", scores_times(32**0.5), f"{L}.0.self_attn.context"),
     ("doubled attention scale", "whisper", scores_times(1 / 8), f"{E}.0.self_attn.context"),
     ("wrong attention scale", "auristream", scores_times(0.7), "h.0.attn.context"),
