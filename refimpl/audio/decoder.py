@@ -19,7 +19,7 @@ from .track import MOST_TAGS, Track
 BLOCK = 4  # seconds. Packets are so short that numpy's overhead on each would exceed their decoding.
 LIVE_BLOCK = 0.1
 FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
-GROUP = 8  # a file's blocks are passed on in groups, since each costs a turn at the GIL
+GROUP = 4  # blocks passed on at once: each group costs a turn at the GIL, and one fits in a worker's pipe
 
 
 def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) -> Decoded:

@@ -1,26 +1,39 @@
-"""Runs `decoder.decode` in another process, which marshals each item to its standard output.
+"""Runs `decoder.decode` in another process, and gets its items over `multiprocessing`'s connections.
 
 PyAV takes the GIL back after every packet. Beside a thread that is launching kernels, that makes a decoding
-thread three times as slow, and the launches twice as slow. `multiprocessing` would either fork a process that
-uses CUDA, or run a script that has no `__main__` guard again.
+thread three times as slow, and the launches twice as slow. The process is not `multiprocessing`'s own, which
+would either fork a process that uses CUDA, or run a script that has no `__main__` guard again.
 """
 
 import atexit
-import marshal
 import os
-import subprocess
 import sys
 from collections import defaultdict
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
+from multiprocessing.connection import Connection, Pipe
+from subprocess import DEVNULL, Popen
 from typing import Any
-
-import numpy as np
 
 from . import decoder
 from .samples import Decoded
 
-IDLE: defaultdict[int, list[Any]] = defaultdict(list)  # by process id: a fork must not share them
+IDLE: defaultdict[int, list["Worker"]] = defaultdict(list)  # by process id: a fork must not share them
+
+
+class Worker(Popen[bytes]):
+    def __init__(self) -> None:
+        if sys.platform != "linux" or not sys.executable or hasattr(sys, "frozen"):
+            raise OSError("workers need Linux and a Python interpreter")
+        from fcntl import F_SETPIPE_SZ, fcntl
+
+        (requests, self.requests), (self.items, items) = Pipe(duplex=False), Pipe(duplex=False)
+        fcntl(items, F_SETPIPE_SZ, 1 << 20)  # so that the worker need not wait for our turn at the GIL
+        ends = requests.fileno(), items.fileno()
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve{ends}"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        with requests, items:
+            super().__init__(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, env=env, pass_fds=ends)
 
 
 def decode(path: Any, *arguments: Any) -> Decoded:
@@ -29,43 +42,31 @@ def decode(path: Any, *arguments: Any) -> Decoded:
     try:
         with suppress(IndexError):
             worker = IDLE[os.getpid()].pop()
-        worker = worker or start()
-        marshal.dump((os.path.realpath(path), *arguments), worker.stdin)
-        worker.stdin.flush()
-        while (item := marshal.load(worker.stdout)) is not None:
-            yield np.frombuffer(item[1], np.float32).reshape(item[0]) if isinstance(item, tuple) else item
+        worker = worker or Worker()
+        worker.requests.send((os.path.realpath(path), *arguments))
+        while (item := worker.items.recv()) is not None:
+            yield item
             count += 1
         IDLE[os.getpid()].append(worker)
         worker = None
-    except (OSError, EOFError, ValueError):
+    except (OSError, EOFError):
         yield from islice(decoder.decode(path, *arguments), count, None)
     finally:
         end([worker] if worker else [])
 
 
-def start() -> Any:
-    if not sys.executable or hasattr(sys, "frozen"):
-        raise OSError("this program is not Python")
-    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    pipe = subprocess.PIPE
-    return subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env, pipesize=1 << 20
-    )
-
-
-def end(workers: list[Any]) -> None:
+def end(workers: list[Worker]) -> None:
     while workers:
-        with suppress(OSError), workers.pop() as worker:  # which closes the pipes, and waits
+        with workers.pop() as worker, worker.requests, worker.items:  # which waits for it
             worker.kill()
 
 
-def serve() -> None:
+def serve(*ends: int) -> None:
+    requests, items = list[Connection](map(Connection, ends))
     while True:  # until its input closes
-        for item in chain(decoder.decode(*marshal.load(sys.stdin.buffer)), [None]):
-            plain = (item.shape, item.tobytes()) if isinstance(item, np.ndarray) else item
-            marshal.dump(plain, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
+        for item in decoder.decode(*requests.recv()):
+            items.send(item)
+        items.send(None)
 
 
 atexit.register(lambda: end(IDLE[os.getpid()]))

@@ -27,9 +27,9 @@ def long_file(tmp_path_factory):
 @pytest.fixture
 def started(monkeypatch):
     """The worker processes. Every file goes to one, and none may outlive the test."""
-    processes, start = [], worker.start
+    processes, start = [], worker.Worker
     monkeypatch.setattr(ahead, "WORTH_A_PROCESS", -1)
-    monkeypatch.setattr(worker, "start", lambda: processes.append(process := start()) or process)
+    monkeypatch.setattr(worker, "Worker", lambda: processes.append(process := start()) or process)
     worker.end(worker.IDLE[os.getpid()])
     yield processes
     for thread in threading.enumerate():
@@ -115,6 +115,13 @@ def test_no_audio_is_lost_when_a_worker_is_killed(started, long_file, monkeypatc
     monkeypatch.setattr(Recording, "append", lambda *given: started[0].kill() or append(*given))
     [recording] = read_ahead([long_file], gpu_batch=1)
     assert np.array_equal(recording.whole(), PCM / 32768)
+
+
+def test_what_a_worker_prints_is_not_taken_for_audio(started, long_file, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert outcome([long_file], gpu_batch=1) == outcome([long_file])
+    assert started[0].poll() is None
 
 
 def test_a_script_with_no_main_guard_runs_once(long_file, tmp_path):

@@ -107,8 +107,8 @@ def test_a_few_samples_give_nothing(whisper_tiny, length, vad):
 def test_a_gpus_schedule_gives_the_same_transcripts(whisper_tiny, monkeypatch, tmp_path):
     soundfile.write(silent := tmp_path / "silent.wav", np.zeros(48000), 16000)
     paths = [CLIPS / "garden.ogg", silent, "missing.wav", CLIPS / "library.ogg", CLIPS / "window.ogg"]
-    started, start = [], worker.start
-    monkeypatch.setattr(worker, "start", lambda: started.append(1) or start())
+    started, start = [], worker.Worker
+    monkeypatch.setattr(worker, "Worker", lambda: started.append(1) or start())
     monkeypatch.setattr(ahead, "WORTH_A_PROCESS", 0)
     monkeypatch.setattr(whisper_tiny.ops, "on_gpu", True)
     monkeypatch.setattr(whisper_tiny.ops, "encoder_batch_size", 8)
