@@ -31,9 +31,10 @@ def is_batch(tokens: Any) -> bool:
     return getattr(tokens, "ndim", 1) == 2
 
 
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        bounds = f"at least {least}" + f" and at most {most}" * (most < math.inf)
+        raise InputError(f"{name} must be a whole number of {bounds}, not {value!r}")
     return int(value)
 
 

@@ -139,8 +139,8 @@ def run(args: argparse.Namespace) -> int:
     gc.set_threshold(20_000)  # a transcription makes few cycles, and looking for them slows the imports
     from threadpoolctl import threadpool_limits
 
-    from ..checks import number, whole
-    from ..whisper.checks import whisper_options
+    from ..checks import whole
+    from ..transcription.options import checked
     from .live import LiveRun
     from .transcribing import Run
 
@@ -149,12 +149,10 @@ def run(args: argparse.Namespace) -> int:
     if "-" in args.audio and sys.stdin.isatty():
         raise InputError("-: standard input is a terminal; pipe audio into it")
     given = vars(args)
-    decoding, voxtral, layout = ({k: given[k] for k in g if k in given} for g in (DECODING, VOXTRAL, LAYOUT))
-    whisper_options(**decoding)
-    for name, value in voxtral.items():
-        number(name, value, 1)
-    if layout.get("highlight_words") and decoding.get("word_timestamps") is False:
+    options, layout = ({k: given[k] for k in flags if k in given} for flags in (DECODING | VOXTRAL, LAYOUT))
+    checked(options)
+    if layout.get("highlight_words") and options.get("word_timestamps") is False:
         raise InputError("--highlight-words cannot go with --word-timestamps False")
     if args.threads:
         threadpool_limits(whole("threads", args.threads, 0))
-    return (LiveRun if args.live or args.raw else Run)(args, decoding | voxtral, layout).all()
+    return (LiveRun if args.live or args.raw else Run)(args, options, layout).all()

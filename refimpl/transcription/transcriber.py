@@ -2,10 +2,10 @@
 
 import os
 import zlib
-from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Mapping, Sized
 from contextlib import closing
 from functools import cached_property, partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -20,48 +20,7 @@ from ..progress import with_progress
 from ..reference.arrays import Array
 from ..transcript import Event, Segment, Transcript
 from .activity import speech_probabilities
-
-
-class TranscribeOptions(TypedDict, total=False):
-    """docs/whisper.md and docs/voxtral.md describe them, and say which model takes which."""
-
-    language: str | None
-    task: Literal["transcribe", "translate"]
-    vad: bool
-    sequential: bool
-    padding: Literal["audio", "mel"]
-    temperature: float | Sequence[float]
-    beam_size: int | None
-    best_of: int | None
-    patience: float | None
-    length_penalty: float | None
-    sample_len: int | None
-    initial_prompt: str | None
-    prompt: str | None
-    carry_initial_prompt: bool
-    hotwords: str | Sequence[str] | None
-    prefix: str | None
-    condition_on_previous_text: bool
-    suppress_tokens: str | Iterable[int] | None
-    suppress_blank: bool
-    without_timestamps: bool
-    max_initial_timestamp: float | None
-    compression_ratio_threshold: float | None
-    logprob_threshold: float | None
-    no_speech_threshold: float | None
-    word_timestamps: bool
-    prepend_punctuations: str
-    append_punctuations: str
-    clip_timestamps: str | Sequence[float]
-    hallucination_silence_threshold: float | None
-    piece_seconds: float | None
-    max_new_tokens: int | None
-    fp16: bool
-    batch_size: int | None
-    seed: int
-    sample_rate: int
-    progress: bool | None  # a bar on standard error; by default, only for long work in a terminal
-    verbose: bool | None  # as in openai-whisper: True prints each segment, and False shows the bar
+from .options import TranscribeOptions
 
 
 class Transcriber(Model):

@@ -125,27 +125,22 @@ def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool)
     return Llama(tokens, blocks, load.rms_norm(f"{name}.norm", width, eps), head, audio_token)
 
 
-def read_llama(ops: Ops, source: Source, config: Config) -> Llama:
-    return decoder(
-        Loader(ops, source), "model", text_config(config), -1, bool(config.get("tie_word_embeddings"))
-    )
-
-
-def read(ops: Ops, source: Source, config: Config) -> Voxtral:
+def read(ops: Ops, source: Source, config: Config) -> Voxtral | Llama:
+    load, text = Loader(ops, source), text_config(config)
+    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    if not has_audio_tower(config):
+        return decoder(load, "model", text, -1, tied)
     if any(name.startswith("mm_streams_embeddings.") for name in getattr(source, "entries", ())):
         raise CheckpointError(f"{source.origin}: {REALTIME}")
-    load = Loader(ops, source)
-    audio, text = audio_config(config), text_config(config)
+    audio = audio_config(config)
     width, stacked = size(text, "hidden_size"), size(audio, "encoder_ffn_dim")
     if stacked % audio["d_model"] or 1500 * audio["d_model"] % stacked:
         raise CheckpointError("config.json: the audio intermediate_size must stack a whole number of frames")
-    tied = bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     language = decoder(load, "model.language_model", text, size(config, "audio_token_id", 24), tied)
     projector = Projector(
         load.linear("model.multi_modal_projector.linear_1", width, stacked),
         activation(config, "projector_hidden_act"),
         load.linear("model.multi_modal_projector.linear_2", width, width),
     )
-    return Voxtral(
-        whisper.encoder(load, "model.audio_tower", audio)._replace(clamp=True), projector, language
-    )
+    encoder = whisper.encoder(load, "model.audio_tower", audio)._replace(clamp=True)
+    return Voxtral(encoder, projector, language)

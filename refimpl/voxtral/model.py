@@ -1,6 +1,7 @@
 """Voxtral's public methods. A plain Llama checkpoint is the same decoder, without the audio tower."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -48,22 +49,16 @@ class Voxtral(Transcriber, AudioEmbedder):
 
     def __init__(self, ops: Ops, source: Source, config: dict[str, Any], folder: Path | None) -> None:
         super().__init__(ops, config, folder)
-        text = checkpoint.text_config(config)
-        if checkpoint.has_audio_tower(config):
-            self.weights = move_weights(ops, checkpoint.read(ops.mutable, source, config))
-            decoder = self.weights.decoder
-        else:
-            self.weights = decoder = move_weights(ops, checkpoint.read_llama(ops.mutable, source, config))
-        context = size(text, "max_position_embeddings")
+        self.weights = move_weights(ops, checkpoint.read(ops.mutable, source, config))
+        decoder = self.weights if isinstance(self.weights, voxtral.Llama) else self.weights.decoder
+        context = size(checkpoint.text_config(config), "max_position_embeddings")
         self.start_engine(Network(decoder, voxtral.states, context, audio_token=decoder.audio_token))
         self.context = min(context, TRAINED_CONTEXT)  # of `chat` and `transcribe`
         self.prefixes = PrefixCache(self.scheduler)
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:  # type: ignore[override]
-        stop = self.generation_config.get(
-            "eos_token_id", checkpoint.text_config(self.config).get("eos_token_id")
-        )
+        stop = {**checkpoint.text_config(self.config), **self.generation_config}.get("eos_token_id")
         return (2,) if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)
 
     @classmethod
@@ -83,9 +78,9 @@ class Voxtral(Transcriber, AudioEmbedder):
     @cached_property
     def tokenizer(self) -> Tekken:
         audio_token = self.multimodal.decoder.audio_token
-        if self.folder is None:
+        if (folder := self.folder_with("tekken.json")) is None:
             raise CheckpointError("random weights have no tokenizer")
-        tekken = Tekken((self.folder_with("tekken.json") or self.folder) / "tekken.json")
+        tekken = Tekken(folder / "tekken.json")
         if tekken.size > self.net.vocabulary or tekken.control("[AUDIO]") != audio_token:
             raise CheckpointError(f"{tekken.path}: its size or its [AUDIO] id does not match config.json")
         if tekken.version != "v7":
@@ -101,20 +96,18 @@ class Voxtral(Transcriber, AudioEmbedder):
                 known[id(item)] = read_clip(self.multimodal, item, rate)
         return [known[id(item)] for item in given]
 
-    def encode_audio(
-        self, prompts: Sequence[Array], audio: Sequence[Any], rate: int
-    ) -> Sequence[Array | None]:
+    def encode_clips(self, prompts: Sequence[Sequence[Clip]]) -> list[Array | None]:
+        return encode_prompts(self.ops, self.multimodal, prompts)
+
+    def encode_audio(self, prompts: Sequence[Array], audio: Sequence[Any], rate: int) -> list[Array | None]:
         known: dict[int, Clip] = {}
-        clips = [self.clips(item, rate, known) for item in audio]
-        token = self.net.audio_token
+        clips, token = [self.clips(item, rate, known) for item in audio], self.net.audio_token
         for prompt, own in zip(prompts, clips):
             found, rows = np.count_nonzero(prompt == token), sum(clip.rows for clip in own)
             if found != rows:
-                given = (
-                    f"the audio gives {rows} rows (375 for each 30 s begun)" if own else "there is no audio"
-                )
+                given = f"the audio gives {rows} rows (375 per 30 s begun)" if own else "there is no audio"
                 raise InputError(f"the prompt has {found} audio placeholders (id {token}), but {given}")
-        return encode_prompts(self.ops, self.multimodal, clips) if known else [None] * len(prompts)
+        return self.encode_clips(clips) if known else [None] * len(prompts)
 
     def encode(
         self,
@@ -131,15 +124,13 @@ class Voxtral(Transcriber, AudioEmbedder):
         if (audio is None) == (features is None):
             raise InputError("encode takes either audio or features")
         if features is None:
-            if not (clips := self.clips(audio, sample_rate, {})):
+            [rows] = self.encode_clips([self.clips(audio, sample_rate, {})])
+            if rows is None:
                 raise InputError("audio: the list of clips is empty")
-            (rows,) = encode_prompts(ops, w, [clips])
-            assert rows is not None
         else:
-            features, shape = np.asarray(features), (w.encoder.mel_bins, mel.WINDOW_FRAMES)
+            features, shape = finite("features", features), (w.encoder.mel_bins, mel.WINDOW_FRAMES)
             if features.shape[-2:] != shape or not features.size:
                 raise InputError(f"features must be [chunks, {shape[0]}, 3000], not {list(features.shape)}")
-            finite("features", features)
             chunks = (ops.asarray(np.ascontiguousarray(x.T, ops.wide)) for x in features.reshape(-1, *shape))
             with ops.active():
                 rows = ops.xp.concat(list(encode_chunks(ops, w, chunks)))
@@ -203,46 +194,23 @@ class Voxtral(Transcriber, AudioEmbedder):
         rules = self.rules(top_k, top_p, [tekken.control("</s>")])
         temperature, seed = number("temperature", temperature, 0), resolve_seed(seed)
         limit = self.context if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
-        batch = (
-            isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        )
+        batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         if batch and stream:
             raise InputError("a batch of conversations cannot be streamed")
-        prompts = [self.chat_prompt(one, tools, sample_rate) for one in (messages if batch else [messages])]
-
-        def request(row: int, audio: Array | None) -> Request:
-            tokens = prompts[row][0]
-            most = min(limit, self.context - len(tokens))
-            return Request(tokens, most, audio, temperature, seed + row, rules)
-
-        if batch:
-            longest = min(max(len(tokens) for tokens, _ in prompts) + limit, self.context)
-            per_batch = self.max_batch_size(len(prompts), longest, batch_size=batch_size)
-            requests = (
-                request(row, audio)
-                for start in range(0, len(prompts), per_batch)
-                for row, audio in enumerate(
-                    encode_prompts(
-                        self.ops, self.multimodal, [own for _, own in prompts[start : start + per_batch]]
-                    ),
-                    start,
-                )
-            )
-            jobs = self.run(requests, per_batch)
-            return [reply_from(tekken, job) for job in jobs]
-
-        ((tokens, clips),) = prompts
-        keys = np.array(tokens, np.int64)
-        is_audio = keys == self.net.audio_token
-        keys[is_audio] = np.repeat([clip.fingerprint() for clip in clips], [clip.rows for clip in clips])
-        starts = np.flatnonzero(is_audio[1:] & ~is_audio[:-1]) + 1
-
-        def rest(cached: int) -> Request:  # a clip is cached whole or not at all
-            new = [clip for clip, start in zip(clips, starts) if start >= cached]
-            return request(0, encode_prompts(self.ops, self.multimodal, [new])[0])
-
-        pieces = Stream(tekken, self.prefixes.answer(keys, rest))
-        return pieces if stream else pieces.reply
+        conversations = messages if batch else [messages]
+        prompts, clips = zip(*(self.chat_prompt(one, tools, sample_rate) for one in conversations))
+        requests = [
+            Request(prompt, min(limit, self.context - len(prompt)), None, temperature, seed + i, rules)
+            for i, prompt in enumerate(prompts)
+        ]
+        if not batch:
+            pieces = Stream(tekken, self.prefixes.answer(requests[0], clips[0], self.encode_clips))
+            return pieces if stream else pieces.reply
+        rows = self.max_batch_size(len(requests), max(r.max_length + 1 for r in requests), 1, batch_size)
+        # A group's audio is encoded only when the engine has room for its first request.
+        audio = (x for i in range(0, len(clips), rows) for x in self.encode_clips(clips[i : i + rows]))
+        jobs = self.run((replace(request, audio=x) for request, x in zip(requests, audio)), rows)
+        return [reply_from(tekken, job) for job in jobs]
 
     def forget(self) -> None:
         """Free the cache of the last conversation."""
@@ -250,4 +218,4 @@ class Voxtral(Transcriber, AudioEmbedder):
 
     def events(self, audios: Iterable[Any], **options: Any) -> Generator[Event, None, None]:
         """The work behind `transcribe`. docs/voxtral.md describes the options."""
-        return VoxtralTranscription(self, **options).events(audios)
+        return VoxtralTranscription(self, options).events(audios)

@@ -2,23 +2,20 @@
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any
 
-from ..audio.samples import check_rate
-from ..checks import number, whole
+from ..checks import number
 from ..engine import Batched, Job, Request, Work
 from ..errors import InputError
 from ..model import MAX_BATCH_SIZE
-from ..reference.arrays import Array
-from ..reference.mel import HOP, WINDOW_FRAMES, WINDOW_SAMPLES
+from ..reference.mel import HOP, RATE, WINDOW_FRAMES, WINDOW_SAMPLES
 from ..transcript import Event, Segment, Transcript
 from ..transcription.chunks import Chunk
-from ..transcription.languages import language_code
 from ..transcription.longform import LongForm, Transcription
+from ..transcription.options import checked
 from ..transcription.transcriber import compression_ratio
-from .clips import Clip, encode_prompts, rows_for
+from .clips import Clip, rows_for
 from .prompts import transcription_prompt
 
 if TYPE_CHECKING:
@@ -26,17 +23,7 @@ if TYPE_CHECKING:
 
 PIECE = 600  # seconds; on a CPU, this keeps Mini's weights and cache within 16 GB
 USUAL_TOKENS, MOST_TOKENS = 160, 448  # of text for each 30 s: what a chunk leaves room for, and its limit
-OPTIONS = "language, vad, piece_seconds, max_new_tokens, temperature, seed, batch_size and sample_rate"
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """Equal for all calls to one model, so that they share encoder passes."""
-
-    model: "Voxtral"
-
-    def __call__(self, clips: list[Clip]) -> Sequence[Array | None]:
-        return encode_prompts(self.model.ops, self.model.multimodal, [[clip] for clip in clips])
+OPTIONS = "language, vad, piece_seconds, max_new_tokens, temperature, seed, batch_size, sample_rate"
 
 
 class VoxtralTranscription(Transcription):
@@ -44,45 +31,32 @@ class VoxtralTranscription(Transcription):
 
     strip = True
 
-    def __init__(
-        self,
-        model: "Voxtral",
-        language: str | None = None,
-        vad: bool | None = None,
-        piece_seconds: float | None = None,
-        max_new_tokens: int | None = None,
-        temperature: float | None = None,
-        seed: int | None = None,
-        batch_size: int | None = None,
-        sample_rate: int = 16000,
-        **others: object,
-    ) -> None:
-        if others.pop("task", None) not in (None, "transcribe"):
+    def __init__(self, model: "Voxtral", given: dict[str, Any]) -> None:
+        if given.pop("task", None) not in (None, "transcribe"):
             raise InputError("Voxtral's task is always transcribe; to translate, ask for it in chat")
-        if unknown := [name for name, value in others.items() if value is not None and value is not False]:
+        own = {name: given.pop(name, None) for name in OPTIONS.split(", ")}
+        if unknown := [name for name, value in given.items() if value is not None and value is not False]:
             raise InputError(f"{unknown[0]} is not an option of Voxtral, which takes {OPTIONS}")
-        self.model, self.rate, self.vad = model, check_rate(sample_rate), vad is not False
-        self.language = None if language in (None, "auto") else language_code(language)
-        self.temperature, self.seed = number("temperature", temperature or 0, 0), whole("seed", seed or 0, 0)
-        self.most = None if max_new_tokens is None else whole("max_new_tokens", max_new_tokens, 1)
+        self.model, self.options = model, checked(own)
+        self.language, self.max_new_tokens = self.options.get("language"), self.options.get("max_new_tokens")
+        self.temperature = number("temperature", own["temperature"] or 0)  # one value: there is no fallback
         self.spare = model.context - len(transcription_prompt(model.tokenizer, 0, self.language))
         if not (fits := 30 * (self.spare // (model.multimodal.chunk_rows + USUAL_TOKENS))):
             raise InputError(f"the model's context of {model.context} cannot hold 30 s of audio and its text")
-        seconds = min(PIECE, fits) if piece_seconds is None else piece_seconds
+        seconds = self.options.get("piece_seconds", min(PIECE, fits))
         self.longest = round(100 * number("piece_seconds", seconds, 1, fits))
-        self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
         self.rules = model.rules(None, None, [model.tokenizer.control("</s>")])
 
     def events(self, audios: Iterable[object]) -> Generator[Event, None, None]:
-        model = self.model
-        size = self.batch_size or model.max_batch_size(MAX_BATCH_SIZE, self.length(WINDOW_SAMPLES))
-        detector = model.detector if self.vad else None
-        call = LongForm(model.scheduler, lambda _: self, detector, size, self.rate, streaming=True)
-        return call.events(audios)
+        model, options = self.model, self.options
+        size = options.get("batch_size") or model.max_batch_size(MAX_BATCH_SIZE, self.length(WINDOW_SAMPLES))
+        detector = model.detector if options.get("vad", True) else None
+        rate = options.get("sample_rate", RATE)
+        return LongForm(model.scheduler, lambda _: self, detector, size, rate, streaming=True).events(audios)
 
     def limit(self, samples: int) -> int:
         room = self.spare - rows_for(self.model.multimodal, samples)
-        return min(self.most or MOST_TOKENS * -(-samples // WINDOW_SAMPLES), room)
+        return min(self.max_new_tokens or MOST_TOKENS * -(-samples // WINDOW_SAMPLES), room)
 
     def length(self, samples: int) -> int:
         """Of the prompt and the longest text, in tokens."""
@@ -92,17 +66,17 @@ class VoxtralTranscription(Transcription):
     def share(self, chunk: Chunk) -> float:
         """Unless the caller chose the batch size, a long chunk takes the memory of several short ones."""
         ratio = self.length(len(chunk) * HOP) / self.length(WINDOW_SAMPLES)
-        return 1 if self.batch_size else max(ratio, 1)
+        return 1 if "batch_size" in self.options else max(ratio, 1)
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
         model, samples, seek = self.model, chunk.samples(), int(chunk.frames[0])
         clip = Clip(samples, rows_for(model.multimodal, len(samples)))
-        audio = yield Batched(Encoder(model), clip, model.ops.encoder_batch_size)
+        audio = yield Batched(model.encode_clips, [clip], model.ops.encoder_batch_size)
         prompt = transcription_prompt(model.tokenizer, clip.rows, self.language)
-        seed = self.seed + seek * HOP
+        seed = self.options.get("seed", 0) + seek * HOP
         job: Job = yield Request(prompt, self.limit(len(samples)), audio, self.temperature, seed, self.rules)
         best, (start, end) = job.best, chunk.times(0, len(chunk))
-        if not best.stopped and self.most is None and len(chunk) > WINDOW_FRAMES:  # its end would be lost
+        if not best.stopped and not self.max_new_tokens and len(chunk) > WINDOW_FRAMES:  # or its end is lost
             parts, rest = chunk.cut(WINDOW_FRAMES, ended=True)
             for part in filter(len, [*parts, rest.trimmed()]):
                 yield from self.transcribe(part, segments)

@@ -27,12 +27,11 @@ from ..transcription.languages import CODES
 from ..transcription.longform import LongForm, Transcription
 from ..transcription.transcriber import Transcriber
 from . import checkpoint
-from .checks import whisper_options
 from .chunked import Chunked
 from .decoding import Decoding
 from .defaults import default_options
 from .language import LanguagePoll
-from .options import Options
+from .options import Options, whisper_options
 from .passes import Passes
 from .sequential import Sequential
 from .tokenizer import ENGLISH_ONLY, PUBLISHED, Tokenizer, stop_tokens

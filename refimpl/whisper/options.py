@@ -1,7 +1,15 @@
-"""The options of Whisper's `transcribe`. docs/whisper.md describes them, and checks.py checks them."""
+"""The options of Whisper's `transcribe`. docs/whisper.md describes them."""
 
 import sys
 from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from ..errors import InputError
+from ..transcription.options import checked
+
+OFF: dict[str, Any] = {"suppress_tokens": (), "max_initial_timestamp": 30.0}  # what None stands for
+OFF |= dict.fromkeys(["compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"])
 
 
 @dataclass(frozen=True)
@@ -49,3 +57,21 @@ class Options:
         """The ranges of frames to transcribe. The last may be open."""
         edges = [round(100 * time) for time in self.clip_timestamps] or [0]
         return list(zip(edges[::2], [*edges[1::2], sys.maxsize]))
+
+
+def whisper_options(**given: Any) -> Options:
+    """None turns a limit or `suppress_tokens` off, and leaves any other option at its default."""
+    known = [*Options.__annotations__, "prompt"]
+    if unknown := [name for name in given if name not in known]:
+        near = get_close_matches(unknown[0], known, 1)
+        raise InputError(f"unknown option {unknown[0]}" + (f"; did you mean {near[0]}?" if near else ""))
+    values = {name: OFF[name] for name in given if name in OFF} | checked(given)
+    if "prompt" in values:  # its name in openai-whisper's DecodingOptions
+        values.setdefault("initial_prompt", values.pop("prompt"))
+    if "patience" in values:  # openai-whisper's command has 5 beams by default
+        values.setdefault("beam_size", 5)
+    if values.get("sequential"):
+        values.setdefault("carry_initial_prompt", False)
+    if "hallucination_silence_threshold" in values:
+        values["word_timestamps"] = True  # it works on them
+    return Options(**values)

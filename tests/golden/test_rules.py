@@ -11,8 +11,8 @@ from refimpl.reference import sampling
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 from refimpl.registry import open_backend
 from refimpl.testing import Plain
-from refimpl.whisper.checks import whisper_options
 from refimpl.whisper.decoding import DecodingResult
+from refimpl.whisper.options import whisper_options
 from refimpl.whisper.sequential import Sequential, cut
 from refimpl.whisper.tokenizer import PUBLISHED, Tokenizer
 from refimpl_backends.cpu import sampling as cpu_sampling

@@ -13,7 +13,7 @@ from refimpl.families import load_random
 from refimpl.reference import mel
 from refimpl.whisper import bench as whisper_bench
 from refimpl.whisper.checkpoint import alignment_heads
-from refimpl.whisper.checks import whisper_options
+from refimpl.whisper.options import whisper_options
 from refimpl.whisper.tokenizer import Tokenizer
 
 
@@ -127,11 +127,10 @@ def test_turbo_is_not_left_to_translate_unremarked(monkeypatch):
         load_random("narrow turbo", "cpu").transcribe(silence(0), task="translate")
 
 
-def test_a_missing_vocabulary_is_downloaded_to_cache_dir(whisper_tiny, tmp_path, monkeypatch):
+def test_a_missing_vocabulary_is_downloaded_to_cache_dir(whisper_tiny, tmp_path):
     (folder := tmp_path / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(whisper_tiny.folder / name)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     tokenizer = refimpl.load(folder, "cpu", cache_dir=str(tmp_path / "cache")).tokenizer
     assert tokenizer.encode(" Hello") == whisper_tiny.tokenizer.encode(" Hello")
     assert list((tmp_path / "cache").rglob("vocab.json"))

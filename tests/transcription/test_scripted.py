@@ -12,9 +12,9 @@ from refimpl.audio import Recording
 from refimpl.engine import Request
 from refimpl.engine.requests import Hypothesis
 from refimpl.transcription.chunks import Chunk
-from refimpl.whisper.checks import whisper_options
 from refimpl.whisper.chunked import Chunked, repetitions
 from refimpl.whisper.decoding import DecodingResult
+from refimpl.whisper.options import whisper_options
 
 
 def chunk_of(*spans, p=1.0):
