@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import frameworks
+from . import dtw, frameworks
 from .errors import BackendError, InputError
 from .reference import sampling
 from .reference.arrays import Array
@@ -35,6 +35,7 @@ class Ops(ArrayOps):
     on_gpu = False
     steps_per_sync = 1  # decode steps between looks at which rows have finished
     encoder_batch_size = 1  # 30 s windows in an encoder pass
+    passes_in_flight = 1  # that are started before the first one's results are waited for
     full_batch_rows = 32  # enough to keep the hardware busy in a decode step
     prefill_chunk_size = 512  # prompt positions in a decoder pass
 
@@ -108,6 +109,13 @@ class Ops(ArrayOps):
                 old[...] = new
         return self.beam_candidates(logprobs, num_candidates) if num_candidates else None
 
+    def token_frames(self, attention: Array, sizes: Array) -> Array:  # [B,T,S], [B,2] -> [B,T]
+        """`dtw.token_frames` of each text. `sizes`, on the host, has its real rows and columns."""
+        frames = np.zeros(attention.shape[:2], np.int32)
+        for out, weights, (rows, columns) in zip(frames, self.to_numpy(attention), sizes):
+            out[: rows - 1] = dtw.token_frames(weights[:rows, :columns])
+        return self.asarray(frames)
+
     # Memory and scheduling.
 
     def asarray(self, x: Array) -> Array:
@@ -116,6 +124,11 @@ class Ops(ArrayOps):
     def to_numpy(self, x: Array) -> Array:
         return np.asarray(x) if self.mutable is self else frameworks.to_numpy(x)
 
+    def start_download(self, x: Array) -> Callable[[], Array]:
+        """`to_numpy`, which a GPU does in the background. The function waits for the array, and gives it."""
+        result = self.to_numpy(x)
+        return lambda: result
+
     def copy_to(self, out: Array, x: Array) -> None:
         """Fill a contiguous numpy array of the same shape and type."""
         out[...] = self.to_numpy(x)
@@ -123,6 +136,11 @@ class Ops(ArrayOps):
     def new_cache(self, layers: int, slots: int, capacity: int, heads: int, size: int) -> Array:
         """[layers, 2, slots, S, K, d], each head contiguous. Zeroed: a masked NaN still poisons attention."""
         return self.mutable.xp.zeros((layers, 2, slots, heads, capacity, size), self.dtype).swapaxes(3, 4)
+
+    def copy_kv(self, cache: Array, copies: Sequence[tuple[int, int, int, int]]) -> None:
+        """Each copy is a source slot, a target slot, and the start and stop of the positions."""
+        for source, target, start, stop in copies:
+            cache[:, :, target, start:stop] = cache[:, :, source, start:stop]
 
     def max_cross_kv_windows(self, length: int, heads: int, size: int) -> int | None:
         """A larger batch keeps only the encoder's output, for `attend_to_encoder`. None is no limit."""

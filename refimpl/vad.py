@@ -1,6 +1,8 @@
 """Loads the voice detector of reference/vad.py, and runs it beside a model."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +27,19 @@ def read_onnx(path: Path) -> dict[str, Array]:
     from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    def fields(message: bytes, number: int) -> list[Any]:
-        return [f.data for f in UnknownFieldSet(Empty.FromString(message)) if f.field_number == number]
+    def fields(message: bytes) -> defaultdict[int, list[Any]]:
+        found = defaultdict[int, list[Any]](list)
+        for field in UnknownFieldSet(Empty.FromString(message)):
+            found[field.field_number].append(field.data)
+        return found
 
     graph, initializer, dims, data_type, name, raw_data = 7, 5, 1, 2, 8, 9  # field numbers in onnx.proto
     float32 = 1
     try:
         return {
-            fields(t, name)[0].decode(): np.frombuffer(fields(t, raw_data)[0], "<f4").reshape(fields(t, dims))
-            for t in fields(fields(path.read_bytes(), graph)[0], initializer)
-            if fields(t, data_type) == [float32]
+            t[name][0].decode(): np.frombuffer(t[raw_data][0], "<f4").reshape(t[dims])
+            for t in map(fields, fields(fields(path.read_bytes())[graph][0])[initializer])
+            if t[data_type] == [float32]
         }
     except (DecodeError, IndexError, ValueError) as error:
         raise CheckpointError(f"{path}: the file is damaged; delete it to download it again") from error
@@ -79,13 +84,16 @@ class VoiceDetector:
 
     def __call__(self, windows: Array) -> Array:  # [B,N] -> [B,T,7]
         """Each frame's class probabilities. A window shorter than a frame is padded to give one."""
+        return self.start([np.pad(windows, ((0, 0), (0, max(vad.FRAME_LENGTH - windows.shape[1], 0))))])()
+
+    def start(self, blocks: Sequence[Array]) -> Callable[[], Array]:
+        """Begin on the windows of all the blocks. The function waits for their probabilities."""
         ops, w = self.ops, self.weights
-        windows = np.pad(windows, ((0, 0), (0, max(vad.FRAME_LENGTH - windows.shape[1], 0))))
         with self.active():
-            samples = ops.asarray(windows.astype(np.float32, copy=False))
-            step = 8 if ops.on_gpu else 1  # a GPU gains from fewer launches, and a CPU from its caches
-            features = [vad.sincnet(ops, w, samples[i : i + step]) for i in range(0, len(windows), step)]
-            return np.exp(ops.to_numpy(vad.classify(ops, w, ops.xp.concat(features))))
+            samples = ops.xp.concat([ops.asarray(block.astype(np.float32, copy=False)) for block in blocks])
+            step = 16 if ops.on_gpu else 1  # a GPU gains from fewer launches, and a CPU from its caches
+            features = [vad.sincnet(ops, w, samples[i : i + step]) for i in range(0, len(samples), step)]
+            return ops.start_download(ops.xp.exp(vad.classify(ops, w, ops.xp.concat(features))))
 
 
 def load_detector(ops: Ops, cache: str | None = None) -> VoiceDetector | None:

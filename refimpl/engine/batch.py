@@ -85,8 +85,9 @@ class Batch:
             row[: len(job.request.prompt) - start] = job.request.prompt[start:]
         # Logits are wanted at the end of each row's prompt, and then at the probes.
         probing = [job for job in jobs if job.request.probe is not None]
-        wanted = [(jobs.index(job), len(job.request.prompt) - 1) for job, _ in members]
-        where = np.array(wanted + [(jobs.index(job), job.request.probe) for job in probing]) - (0, start)
+        place = {job: i for i, job in enumerate(jobs)}
+        wanted = [(place[job], len(job.request.prompt) - 1) for job, _ in members]
+        where = np.array(wanted + [(place[job], job.request.probe) for job in probing]) - (0, start)
         slots = mutable.asarray(np.array([(job.slots[0], job.cross_slot) for job in jobs], np.int32).T.copy())
         state = mutable.asarray(pack(members, len(members), 1))
         hidden = mutable.xp.empty((len(where), self.net.weights.head.weight.shape[1]), ops.dtype)
@@ -102,14 +103,13 @@ class Batch:
                 hidden[index] = x[row, position]
         logits = head(ops, self.net, hidden)
         sampled = [job.slots for job in jobs if not job.request.beams]  # a beam search makes its own copies
-        self.cache.copy([(slots[0], slot, range(length)) for slots in sampled for slot in slots[1:]])
+        mutable.copy_kv(self.cache.arrays.kv, [(s[0], slot, 0, length) for s in sampled for slot in s[1:]])
         self.collect(members, state, logits, self.sample(members, unpack(state), logits[: len(members)]))
         if probing:
-            for job, p in zip(probing, softmax(mutable.xp, logits[len(members) :])):
-                job.probed = p[job.request.probe_tokens.start : job.request.probe_tokens.stop]
-            probed = mutable.to_numpy(mutable.xp.concat([job.probed for job in probing]))
-            for job in probing:
-                job.probed, probed = probed[: len(job.probed)], probed[len(job.probed) :]
+            tokens = np.unique([token for job in probing for token in job.request.probe_tokens]).astype("i")
+            p = mutable.xp.take(softmax(mutable.xp, logits[len(members) :]), mutable.asarray(tokens), axis=1)
+            for job, row in zip(probing, mutable.to_numpy(p)):
+                job.probed = row[tokens.searchsorted(job.request.probe_tokens)]
 
     def sample(self, members: Sequence[Member], rows: Rows, logits: Array) -> Candidates:
         """Choose the next tokens, with one call for each run of rows that have the same rules."""
@@ -123,8 +123,8 @@ class Batch:
         parts = [pair for pair in found if pair]
         return (ops.xp.concat([a for a, _ in parts]), ops.xp.concat([b for _, b in parts])) if parts else None
 
-    def step(self) -> None:
-        """Take a burst of decode steps with every live row."""
+    def step(self) -> Callable[[], None]:
+        """Start a burst of decode steps with every live row. The function waits for it, and records it."""
         ops, cache, members = self.ops, self.cache, members_of(self.jobs)
         size, count, rules = ops.bucket(len(members)), num_candidates(self.jobs), members[0][0].request.rules
         # Where rules differ, the rows still share the model's graph, and tokens are chosen outside it.
@@ -158,14 +158,17 @@ class Batch:
         for _ in range(1 if every_step else min(ops.steps_per_sync, left)):
             logits, candidates = replay()
             candidates = candidates if uniform else self.sample(members, unpack(state), logits)
-        self.collect(members, state, logits, candidates)
+        return partial(self.collect, members, state, logits, candidates)
 
     def collect(self, members: Sequence[Member], state: Array, logits: Array, candidates: Candidates) -> None:
         """Bring the host's hypotheses up to date with the backend's rows."""
         ops, copies, at = self.ops.mutable, [], 0
         rows, jobs = unpack(ops.to_numpy(state)), list(dict.fromkeys(job for job, _ in members))
         kept = ops.to_numpy(logits) if any(job.request.keep_logits for job in jobs) else logits
-        ids, logprobs = (ops.to_numpy(part).tolist() for part in candidates) if candidates else ([], [])
+        if candidates:
+            tokens, logprobs = (ops.to_numpy(part)[: len(members)] for part in candidates)
+            so_far = np.array([[row.score] for _, row in members], np.float32)
+            ids, totals = tokens.tolist(), (so_far + logprobs.astype(np.float32)).tolist()
         counts, scores = rows.num_generated.tolist(), rows.sum_logprob.tolist()
         for job in jobs:
             own = slice(at, at := at + len(job.live))
@@ -175,11 +178,11 @@ class Batch:
                 advice = "check the weights, or try a wider dtype"
                 job.error = BackendError(f"the model's logits are not finite in {ops.dtype}; {advice}")
             elif job.request.beams:
-                copies += job.beam_step(ids[own], logprobs[own])
+                copies += job.beam_step(ids[own], totals[own])
             else:
                 for row, new, count, score in zip(job.live, rows.output_ids[own], counts[own], scores[own]):
                     row.stopped = int(new[count - 1]) in job.request.rules.stop
                     row.tokens += new[len(row.tokens) : count - row.stopped].tolist()
                     row.score = score
                 job.retire()
-        self.cache.copy(copies)
+        ops.copy_kv(self.cache.arrays.kv, copies)

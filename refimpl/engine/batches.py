@@ -30,7 +30,7 @@ class Batches:
 
     def capacity_for(self, job: Job) -> int:
         """A request that may run to the end of the context seldom does, so its cache starts smaller."""
-        if self.net.context <= HEADROOM:
+        if self.net.context <= HEADROOM and not self.ops.on_gpu:  # there, unused zeros take no memory
             return self.net.context
         wanted = min(job.length * 5 // 4 + HEADROOM, job.request.max_length)
         step = max(1 << wanted.bit_length() >> 3, 128)  # four sizes in each doubling
@@ -43,16 +43,13 @@ class Batches:
         return own <= capacity and (capacity <= 4 * own or waste <= MAX_WASTE)
 
     def choose(self, jobs: Sequence[Job]) -> Batch:
-        """A running batch if one suits the largest job, or else an empty one."""
+        """A batch that suits the largest job: one that is running, an idle one, or else a new one."""
         largest = max(jobs, key=self.capacity_for)
-        for batch in self.running:
+        for batch in [*self.running, *self.all]:
             if self.suits(batch.cache.capacity, largest):
                 return batch
-        capacity = self.capacity_for(largest)
-        self.all = [batch for batch in self.all if batch.jobs or batch.cache.capacity == capacity]
-        if all(batch.jobs for batch in self.all):
-            self.all.append(Batch(self.ops, self.net, capacity, self.masks))
-        return next(batch for batch in self.all if not batch.jobs)
+        self.all = [*self.running, Batch(self.ops, self.net, self.capacity_for(largest), self.masks)]
+        return self.all[-1]
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Prefill new jobs. Those that need a cache of about the same size stay together."""

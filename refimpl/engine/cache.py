@@ -128,9 +128,3 @@ class KVCache:
 
     def view(self, job: Job) -> Array:
         return self.arrays.kv[:, :, job.slots[0], : job.length]
-
-    def copy(self, copies: Sequence[tuple[int, int, range]]) -> None:
-        """Copy positions of some slots to others: (from, to, positions)."""
-        if index := [(source, target, at) for source, target, positions in copies for at in positions]:
-            source, target, at = self.ops.mutable.asarray(np.array(index).T)
-            self.arrays.kv[:, :, target, at] = self.arrays.kv[:, :, source, at]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
 
 import numpy as np
 
@@ -84,26 +86,23 @@ class Job:
         self.live = [h for h in self.live if h not in over]
 
     def beam_step(
-        self, ids: Sequence[Sequence[int]], logprobs: Sequence[Sequence[float]]
-    ) -> list[tuple[int, int, range]]:
-        """Extend the beams, given each one's candidates. Returns the KV to copy: (from, to, positions)."""
+        self, ids: Sequence[Sequence[int]], scores: Sequence[Sequence[float]]
+    ) -> list[tuple[int, int, int, int]]:
+        """Extend the beams, given each one's candidates and what they would score. Returns KV copies."""
         beams, stop = self.request.num_rows, self.request.rules.stop
         enough = max(round(beams * self.request.patience), 1)
         parents = self.live if self.live[0].tokens else self.live[:1]  # they all start out the same
-        candidates = [
-            (float(np.float32(parent.score) + np.float32(logprob)), parent, token)
-            for parent, tokens, values in zip(parents, ids, logprobs)
-            for token, logprob in zip(tokens[: beams + 1], values)
-            if logprob > -np.inf
-        ]
+        totals = [score for row in scores[: len(parents)] for score in row[: beams + 1]]
         self.live = []
-        for score, parent, token in sorted(candidates, key=lambda candidate: -candidate[0]):
-            if token not in stop:
-                self.live.append(Hypothesis(parent.row, 0, [*parent.tokens, token], score))
-            elif len(self.ended) < enough:
-                self.ended.append(Hypothesis(parent.row, 0, parent.tokens, score, stopped=True))
-            if len(self.live) == beams:
+        for i in sorted(range(len(totals)), key=totals.__getitem__, reverse=True):
+            beam, rank = divmod(i, beams + 1)
+            parent, token = parents[beam], ids[beam][rank]
+            if len(self.live) == beams or totals[i] == -np.inf:
                 break
+            if token not in stop:
+                self.live.append(Hypothesis(parent.row, 0, [*parent.tokens, token], totals[i]))
+            elif len(self.ended) < enough:
+                self.ended.append(Hypothesis(parent.row, 0, parent.tokens, totals[i], stopped=True))
         if (
             not self.live
             or len(self.ended) >= enough
@@ -114,11 +113,16 @@ class Job:
         # A parent's first child keeps its slot. The others move into the slots of beams that died out.
         first_children = {h.row: h for h in reversed(self.live)}
         vacant, copies = [row for row in range(beams) if row not in first_children], []
-        cached = {parent.row: [*self.request.prompt, *parent.tokens] for parent in parents}
+        cached, offset = {parent.row: parent.tokens for parent in parents}, len(self.request.prompt)
         for hypothesis in self.live:
             if first_children[hypothesis.row] is not hypothesis:
-                parent_row, hypothesis.row = hypothesis.row, vacant.pop()
-                new, old = cached[parent_row], cached.get(hypothesis.row, [])
-                same = next((i for i, (a, b) in enumerate(zip(new, old)) if a != b), len(old))
-                copies.append((self.slots[parent_row], self.slots[hypothesis.row], range(same, len(new))))
+                source, hypothesis.row = hypothesis.row, vacant.pop()
+                new, old = cached[source], cached.get(hypothesis.row)
+                start = 0 if old is None else offset + common_prefix(new, old)
+                copies.append((self.slots[source], self.slots[hypothesis.row], start, offset + len(new)))
         return copies
+
+
+def common_prefix(first: list[int], second: list[int]) -> int:
+    """Its length, for two lists that are equally long."""
+    return next(compress(count(), map(ne, first, second)), len(first))

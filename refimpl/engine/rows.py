@@ -21,15 +21,18 @@ def unpack(state: Array) -> Rows:  # [FIELDS + S, B]
 
 def pack(members: Sequence[Member], size: int, capacity: int) -> Array:
     """Padding rows repeat the last real one, so they write the same values to the same places."""
+    members = [*members, *[members[-1]] * (size - len(members))]
     state = np.zeros((FIELDS + capacity + 1, size), np.int32)
-    rows = unpack(state)
-    for i, (job, hypothesis) in enumerate(members):
-        request, count = job.request, len(hypothesis.tokens)
-        rows.last[i] = (hypothesis.tokens or request.prompt)[-1]
-        rows.pos[i] = len(request.prompt) + count - 1
-        rows.slot[i], rows.cross_slot[i] = job.slots[hypothesis.row], job.cross_slot
-        rows.num_generated[i], rows.max_new_tokens[i] = count, request.max_new_tokens
-        rows.seed[i], rows.temperature[i] = hypothesis.seed, request.temperature
-        rows.sum_logprob[i], rows.output_ids[i, :count] = hypothesis.score, hypothesis.tokens
-    state[:, len(members) :] = state[:, len(members) - 1, None]
+    rows, requests = unpack(state), [job.request for job, _ in members]
+    rows.last[:] = [(row.tokens or job.request.prompt)[-1] for job, row in members]
+    rows.num_generated[:] = [len(row.tokens) for _, row in members]
+    rows.pos[:] = rows.num_generated + [len(request.prompt) - 1 for request in requests]
+    rows.slot[:] = [job.slots[row.row] for job, row in members]
+    rows.cross_slot[:] = [job.cross_slot for job, _ in members]
+    rows.max_new_tokens[:] = [request.max_new_tokens for request in requests]
+    rows.temperature[:] = [request.temperature for request in requests]
+    rows.seed[:], rows.sum_logprob[:] = [row.seed for _, row in members], [row.score for _, row in members]
+    for i, (job, row) in enumerate(members):
+        if job.request.rules.timestamps:  # no other rule looks back at the tokens
+            rows.output_ids[i, : len(row.tokens)] = row.tokens
     return state

@@ -6,6 +6,9 @@ all clients in shared batches.
 
 There is no thread of the scheduler's own. One of the waiting callers drives it for all, and the others
 sleep until there is news for them. So nothing in a call that is made alone depends on timing.
+
+A GPU works while the host goes on. So every pass that can be started is started before the answers of an
+earlier one are waited for, and the tasks that get those answers run while the later passes do.
 """
 
 import os
@@ -13,7 +16,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -28,9 +31,12 @@ SLACK, SLACK_ON_GPU = 1.0, 0.05  # seconds by which one client's share of time m
 
 
 class Batched(NamedTuple):
-    """A need that `run` answers for many items at once, such as an encoder pass. Equal `run`s share."""
+    """A need that `run` answers for many items at once, such as an encoder pass. Equal `run`s share.
 
-    run: Callable[[list[Any]], Sequence[Any]]
+    `run` starts the work. Its answers may be an iterator that waits for them.
+    """
+
+    run: Callable[[list[Any]], Iterable[Any]]
     item: Any
     max_batch_size: int
 
@@ -64,8 +70,8 @@ class Client:
         self.news, self.closed, self.wakeup = False, False, threading.Condition(scheduler.lock)
         self.seconds = 0.0  # of the model's time that it has had
 
-    def submit(self, work: Work[T]) -> Task[T]:
-        self.queued.append(task := Task(self, work))
+    def submit(self, work: Work[T], urgent: bool = False) -> Task[T]:
+        self.queued.insert(0 if urgent else len(self.queued), task := Task(self, work))
         return task
 
     @property
@@ -99,6 +105,7 @@ class Scheduler:
         for client in self.clients:
             client.closed = True
         self.clients, self.batches, self.running = [], Batches(self.ops, self.net), dict[Job, Task[Any]]()
+        self.in_flight: deque[tuple[list[Task[Any]], Iterable[Any]]] = deque()  # passes, and their answers
         self.lock = threading.RLock()  # guards `clients`, `sleeping` and `driver`; the driver owns the rest
         self.sleeping: list[Client] = []
         self.driver: object = None
@@ -153,6 +160,7 @@ class Scheduler:
                 with self.lock:
                     self.clients = [client for client in self.clients if client not in closed]
                 if not self.clients:
+                    self.in_flight.clear()
                     self.batches.rest()
 
     # One step of everybody's work.
@@ -168,12 +176,14 @@ class Scheduler:
         # Clients that are nearly level all finish their encoder passes first, and so decode as one batch.
         slack = SLACK_ON_GPU if self.ops.on_gpu else SLACK
         first = [task for task in waiting if task.client.seconds <= self.clock + slack]
-        if batched := [task.need for task in first if isinstance(task.need, Batched)]:
-            same = [
-                task for task in waiting if isinstance(task.need, Batched) and task.need.run == batched[0].run
-            ]
-            served = same[: batched[0].max_batch_size]
-            self.isolated(self.run_batched, served)
+        if served := self.next_pass(first, waiting):
+            try:
+                self.in_flight.append((served, self.run_batched(served)))
+            except Exception:
+                self.isolated(self.run_batched, served)
+        elif self.in_flight:
+            served, answers = self.in_flight.popleft()
+            self.isolated(self.run_batched, served, answers)
         elif served := self.admissible([task for task in waiting if isinstance(task.need, Request)]):
             self.isolated(self.prefill, served)
         else:
@@ -181,6 +191,21 @@ class Scheduler:
             self.decode()
         for client in {task.client for task in served} or {busy[0]}:
             client.seconds += time.perf_counter() - start
+
+    def next_pass(self, first: Sequence[Task[Any]], waiting: Sequence[Task[Any]]) -> list[Task[Any]]:
+        """The tasks for a pass that one of `first` needs. It must be full if its like is in flight."""
+        flying = {task: task.need for tasks, _ in self.in_flight for task in tasks}
+        busy = {need.run for need in flying.values() if isinstance(need, Batched)}
+        kinds: dict[object, list[Task[Any]]] = {}
+        for task in waiting if len(self.in_flight) < self.ops.passes_in_flight else ():
+            if isinstance(task.need, Batched) and task not in flying:
+                kinds.setdefault(task.need.run, []).append(task)
+        for need in (task.need for task in first):
+            if isinstance(need, Batched) and need.run in kinds:
+                same = kinds[need.run]
+                if len(same) >= need.max_batch_size or need.run not in busy:
+                    return same[: need.max_batch_size]
+        return []
 
     def waiting_tasks(self, client: Client) -> list[Task[Any]]:
         """A refill waits until a quarter of the client's batch is free, so that it is a batch itself."""
@@ -210,11 +235,14 @@ class Scheduler:
         return admitted
 
     def isolated(
-        self, serve: Callable[[Sequence[Task[Any]]], Sequence[Any]], tasks: Sequence[Task[Any]]
+        self,
+        serve: Callable[[Sequence[Task[Any]]], Iterable[Any]],
+        tasks: Sequence[Task[Any]],
+        started: Iterable[Any] | None = None,
     ) -> None:
         """If a batch fails, its tasks are tried one by one, so that only the one at fault fails."""
         try:
-            answers = serve(tasks)
+            answers = list(serve(tasks) if started is None else started)
         except Exception as error:
             if len(tasks) == 1:
                 self.resume(tasks[0], None, error)
@@ -227,7 +255,7 @@ class Scheduler:
                 self.resume(task, answers[i])
         self.finish_jobs()
 
-    def run_batched(self, tasks: Sequence[Task[Any]]) -> Sequence[Any]:
+    def run_batched(self, tasks: Sequence[Task[Any]]) -> Iterable[Any]:
         needs = [task.need for task in tasks if isinstance(task.need, Batched)]
         return needs[0].run([need.item for need in needs])
 
@@ -255,8 +283,10 @@ class Scheduler:
             try:
                 with self.ops.active():
                     self.batches.make_room(batch)
-                    if batch.jobs and not any(job.error for job in batch.jobs):
-                        batch.step()
+                    if any(job.live for job in batch.jobs) and not any(job.error for job in batch.jobs):
+                        collect = batch.step()
+                        self.finish_jobs()  # those of the last burst, while a GPU takes this one
+                        collect()
             except Exception as error:
                 for job in batch.jobs:
                     job.error = error
@@ -266,7 +296,9 @@ class Scheduler:
                         self.running.pop(job).need = job.request
                         self.batches.release(job)
                 raise
-            self.finish_jobs()
+            overlaps = self.ops.on_gpu and any(job.live for job in batch.jobs)
+            if not overlaps or any(job.error or self.running[job].client.streaming for job in batch.jobs):
+                self.finish_jobs()
 
     def finish_jobs(self) -> None:
         for job, task in list(self.running.items()):

@@ -68,7 +68,7 @@ def self_attention(
 
 
 def mlp(ops: ArrayOps, w: MLP, x: Array) -> Array:  # [B,T,D]
-    return ops.linear(ops.norm_linear(x, w.norm, w.up, w.act), w.down, residual=x)
+    return ops.feed_forward(x, w.norm, w.up, w.act, w.down)
 
 
 def block(ops: ArrayOps, w: Block, x: Array, pos: Array | None = None, cache: KV | None = None) -> Array:

@@ -218,6 +218,9 @@ class ArrayOps:
     def norm_linear(self, x: Array, norm: Norm, w: Linear, act: Activation | None = None) -> Array:
         return self.linear(self.norm(x, norm), w, act)
 
+    def feed_forward(self, x: Array, norm: Norm, up: Linear, act: Activation, down: Linear) -> Array:
+        return self.linear(self.norm_linear(x, norm, up, act), down, residual=x)
+
     def logits(self, x: Array, norm: Norm, head: Linear) -> Array:
         return self.widen(self.norm_linear(x, norm, head))
 

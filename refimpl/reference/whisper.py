@@ -118,6 +118,11 @@ def states(
         yield x
 
 
-def cross_scores(ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, kv: KV) -> Array:  # -> [B,H,T,1500]
+def cross_scores(
+    ops: ArrayOps, w: DecoderBlock, x: Array, pos: Array, kv: KV, heads: Array | None = None
+) -> Array:  # -> [B,H,T,1500]
     """Cross-attention scores, from the state `x` that enters the block. Word times are DTW over these."""
-    return ops.attention_scores(queries(ops, w.cross, self_attention(ops, w.attention, x, pos)), kv)
+    q, k = queries(ops, w.cross, self_attention(ops, w.attention, x, pos)), kv.k
+    if heads is not None:
+        q, k = ops.xp.take(q, heads, axis=2), ops.xp.take(k, heads, axis=2)
+    return ops.attention_scores(q, KV(k, k, kv.slot))

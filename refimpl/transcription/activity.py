@@ -1,6 +1,7 @@
 """Where a recording has speech, and on which channel. The VAD hears it in windows of 10 s."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,10 +19,10 @@ SAME_SPEECH = 0.3  # correlation of two channels' changes in loudness; different
 BLEED = 15  # decibels by which a channel's copy of the other one is quieter
 
 
-def speech_probabilities(detector: vad.VoiceDetector, blocks: Sequence[Array]) -> list[Array]:
+def speech_probabilities(detector: vad.VoiceDetector, blocks: Sequence[Array]) -> Iterator[Array]:
     """From each block's [W,160000] windows to its [W,589] frames."""
-    speech = 1 - detector(np.concatenate(blocks))[:, :, 0]
-    return np.split(speech, np.cumsum([len(block) for block in blocks])[:-1])
+    classes, edges = detector.start(blocks), np.cumsum([0, *map(len, blocks)])
+    return (1 - classes()[start:stop, :, 0] for start, stop in pairwise(edges))
 
 
 def measure(detector: Batched | None, recording: Recording, channel: int | None, stops: Array) -> Work[Array]:

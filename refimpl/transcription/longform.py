@@ -22,6 +22,7 @@ from .activity import CHANNELS, WINDOW, scan
 from .chunks import SPEECH, Chunk, runs
 
 BLOCK = 12 * WINDOW  # frames that one task scans
+SCAN_WINDOWS = 16  # of 30 s, scanned at once; a GPU encodes them while the next ones are read and cut
 LIVE_STEP = 20  # frames between two scans of a live input
 FRAGMENT = 400  # frames; less speech than this is heard badly by itself
 # The frames of pause that end a chunk before it is full: after more speech than a fragment, and after less.
@@ -126,7 +127,7 @@ class Input:
             wanted = any(a < stop and start < b for a, b in self.call.clips)
             work = scan(self.call.detector if wanted else None, recording, start, stop)
             pause = LIVE_PAUSE if recording.live and stop == frames else FILE_PAUSE
-            self.scans.append((client.submit(work), pause, self.ended))
+            self.scans.append((client.submit(work, urgent=self.call.scheduler.ops.on_gpu), pause, self.ended))
         else:  # a live input has stalled, and finished speech must not wait for it
             for track in self.tracks:
                 track.add(track.rest[:0], self.model.longest, STALLED_PAUSE, False)
@@ -219,8 +220,9 @@ class LongForm:
     def scan(
         self, client: Client, inputs: dict[int, Input], numbered: Iterator[tuple[int, Recording | Exception]]
     ) -> Iterator[Event]:
-        """Scan about a batch of audio, and open more inputs if that takes them."""
-        ready, budget = deque(item for item in inputs.values() if item.wants_scan), self.batch_size
+        """Scan some more audio, and open more inputs if that takes them."""
+        ready = deque(item for item in inputs.values() if item.wants_scan)
+        budget = min(self.batch_size, SCAN_WINDOWS)
         most = GPU_INPUTS if self.scheduler.ops.on_gpu else 1
         while budget > 0:
             if len(ready) < most and (new := next(numbered, None)):

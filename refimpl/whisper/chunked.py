@@ -18,7 +18,6 @@ from ..transcription.chunks import ONSET, SURE_SPEECH, Chunk
 from ..transcription.languages import CODES
 from ..transcription.longform import Transcription
 from . import language
-from .alignment import token_frames
 from .decoding import Decoding, DecodingResult
 from .passes import Forced
 from .segments import segments_of
@@ -132,8 +131,7 @@ class Chunked(Transcription):
 
         prompt = decoding.sot_sequence(result.language) + decoding.prefix
         forced = Forced(encoded, prompt, tokens, len(chunk), options.word_timestamps or bool(doubtful))
-        logprobs, attention = yield decoding.batched(decoding.passes.teacher_force, forced)
-        frames = token_frames(attention.sum(axis=0)[len(prompt) - 1 : -1])
+        logprobs, frames = yield decoding.batched(decoding.passes.teacher_force, forced)
         keep = np.ones(len(chunk), bool)
         repeats, skipped = faults(chunk, frames[worded], copies, speech) if divisible else ([], ~keep)
         for start, stop in repeats:

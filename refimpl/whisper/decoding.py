@@ -1,7 +1,7 @@
 """One window's tokens: the prompt, the logit rules, and the tests that decide on temperature fallback."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,8 +89,8 @@ class Decoding:
             warnings.warn(f"{name} has {len(ids)} tokens; only the {part} {room} fit", stacklevel=2)
         return ids[:room] if listed else ids[-room:]
 
-    def batched(self, run: Callable[[list[Any]], Sequence[Any]], item: object) -> Batched:
-        return Batched(run, item, self.passes.ops.encoder_batch_size)
+    def batched(self, run: Callable[[list[Any]], Iterable[Any]], item: object) -> Batched:
+        return Batched(run, item, self.passes.batch_size(run))
 
     def encode(self, chunk: Chunk) -> Work[Array]:
         samples = chunk.samples()

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ..dtw import dtw
 from ..engine import Work
 from ..reference.arrays import Array
 from ..reference.mel import HOP, WINDOW_FRAMES
@@ -15,7 +16,7 @@ from ..transcription.chunks import Chunk
 from ..transcription.features import Window, centred, peak_of
 from ..transcription.languages import CODES
 from ..transcription.longform import Transcription
-from .alignment import dtw, merge_punctuation, split_words
+from .alignment import merge_punctuation, split_words
 from .decoding import Decoding, DecodingResult
 from .language import probabilities
 from .options import Options
@@ -93,7 +94,7 @@ class Sequential(Transcription):
         pieces = split_words(decoding.tokenizer, tokens, language)
         timed: dict[int, Word] = {}  # by first token
         if tokens:
-            forced = Forced(encoded, prompt, tokens, size, by_head=True)
+            forced = Forced(encoded, prompt, tokens, size, wants_attention=True)
             logprobs, p = yield decoding.batched(decoding.passes.teacher_force, forced)
             p = (p - p.mean(axis=1, keepdims=True)) / np.maximum(p.std(axis=1, keepdims=True), 1e-30)
             times = (dtw(-median_of_seven(p).sum(axis=0)[len(prompt) - 1 : -1]) / 50).tolist()

@@ -14,7 +14,7 @@ FOLDERS = {name.lower() for name in FAMILIES.values()}
 # Each may import only from the lines above its own. docs/architecture.md draws the same order.
 LAYERS = [
     "reference errors output",
-    "frameworks arrayfiles",
+    "frameworks arrayfiles dtw",
     "backend",
     "registry checks",
     "audio checkpoints engine formats bench",

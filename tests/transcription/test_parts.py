@@ -8,10 +8,11 @@ from scipy.ndimage import median_filter
 from transcription.signals import SENTENCES, hiss, join, mix
 
 from refimpl.audio import Recording
+from refimpl.dtw import dtw
 from refimpl.transcription.activity import scan
 from refimpl.transcription.chunks import SPEECH, Chunk
 from refimpl.transcription.longform import FILE_PAUSE, Track
-from refimpl.whisper.alignment import dtw, split_words
+from refimpl.whisper.alignment import split_words
 from refimpl.whisper.sequential import median_of_seven
 
 

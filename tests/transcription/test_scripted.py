@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refimpl.audio import Recording
+from refimpl.dtw import token_frames
 from refimpl.engine import Request
 from refimpl.engine.requests import Hypothesis
 from refimpl.transcription.chunks import Chunk
@@ -49,10 +50,10 @@ def play(model, chunk, script, gain=0.0, repeat=1, **options):
         forced = need.item
         if forced.encoded is None:  # silence
             return np.full(len(forced.text), -gain), None
-        times = [*[0] * (len(forced.prompt) - 1), *(time for _, time in said[: len(forced.text)]), 99, 99]
+        times = [*(time for _, time in said[: len(forced.text)]), 99]
         frames = forced.encoded.frames[: max(forced.frames // 2, 1) * 2 : 2]
         centres = np.minimum(100 * np.array(times)[:, None] + 10, frames[-1])
-        return np.zeros(len(forced.text)), 1e-6 + np.exp(-np.abs(frames - centres) / 4)[None]
+        return np.zeros(len(forced.text)), token_frames(1e-6 + np.exp(-np.abs(frames - centres) / 4))
 
     decoding.encode, decoding.silence = encode, lambda: iter(())
     for _ in range(repeat):
