@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -49,9 +50,9 @@ class Inputs:
         self.clip, self.files = self.long[: 11 * RATE], list(islice(cycle(paths), round(400 * scale)))
         self.wav, self.mp3 = folder / "clip.wav", folder / "hour.mp3"
         soundfile.write(self.wav, self.clip, RATE)
-        self.mp3.write_bytes(
-            encode("mp3", resample_poly(self.hour, 441, 160)[:, None].repeat(2, axis=1), 44100)
-        )
+        if not self.mp3.exists():
+            stereo = resample_poly(self.hour, 441, 160)[:, None].repeat(2, axis=1)
+            self.mp3.write_bytes(encode("mp3", stereo, 44100))
 
 
 def jobs(model, inputs, command, with_files):
@@ -85,13 +86,17 @@ def main():
     parser.add_argument("--backend", default="cuda")
     parser.add_argument("--dtype")
     parser.add_argument("--scale", type=float, default=1)
+    parser.add_argument(
+        "--keep", metavar="FOLDER", help="keep the MP3 and the stand-ins here, for another run"
+    )
     args = parser.parse_args()
     hub = str(args.packed / "hub")
-    with tempfile.TemporaryDirectory() as scratch:
+    with nullcontext(args.keep) if args.keep else tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs(args.speech, Path(scratch), args.scale)
         print("| Stand-in | Type | Work | Seconds |\n|---|---|---|---|")
         for size in args.sizes:
-            stand_in.build(args.packed, folder := Path(scratch, size), size)
+            if not (folder := Path(scratch, size)).exists():
+                stand_in.build(args.packed, folder, size)
             model = refimpl.load(folder, args.backend, args.dtype, cache_dir=hub)
             command = [
                 sys.executable,

@@ -1,6 +1,7 @@
 """The GPU backends: `cupy` runs the reference ops on CuPy's arrays, and `cuda` runs fused kernels."""
 
 import ctypes
+from threading import Thread
 
 from refimpl.backend import Ops
 from refimpl.errors import BackendError
@@ -40,6 +41,11 @@ def open_device(index: int | None) -> CudaDevice:
     driver().cuDriverGetVersion(ctypes.byref(version))
     if (major := min(version.value // 1000, 13)) < 12:
         raise BackendError("the NVIDIA driver is too old; install version 525 or later")
+    # Making the context takes as long as importing CuPy, and frees the GIL.
+    context = Thread(
+        target=driver().cuDevicePrimaryCtxRetain, args=(ctypes.byref(ctypes.c_void_p()), index or 0)
+    )
+    context.start()
     advice = f"run `pip uninstall -y {CONFLICTS[major]}`, then `pip install '.[cuda{major}]'`"
     try:
         card = CudaDevice(index or 0)
@@ -47,6 +53,8 @@ def open_device(index: int | None) -> CudaDevice:
     except (ImportError, RuntimeError, OSError) as error:
         cause = next((line for line in str(error).splitlines() if line.strip("= ")), "")
         raise BackendError(f"CuPy cannot use the GPU ({cause}); {advice}") from error
+    finally:
+        context.join()
     if card.arch < OLDEST:
         raise BackendError(f"the {card.label} is too old: compute capability 7.5 (T4) or later is needed")
     if len(set(versions.values())) > 1:

@@ -1,14 +1,16 @@
 """Launches of the kernels for RoPE, KV cache updates and attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import KV
 
 from .device import Device, Grid
 from .kernel_ops import KernelOps, ceil_div
-from .source import WGMMA_NVRTC
+from .source import HOPPER_NVRTC
 
 FEW_QUERIES = 4  # more go to flash attention
 
@@ -42,6 +44,14 @@ class AttentionOps(KernelOps):
             return self.reference.update_kv_cache(cache, k, v, pos)
         self.rope_and_cache(k.shape, None, pos, k=k, v=v, out=cache)
         return cache
+
+    def copy_kv(self, cache: Array, copies: Sequence[tuple[int, int, int, int]]) -> None:
+        if not (copies and self.has_kernel_layout(cache[0, 0])):
+            return super().copy_kv(cache, copies)
+        self.kernel("copy_kv")(
+            (len(copies), 2 * len(cache), 1), 256, cache=cache[0, 0], per_array=cache.strides[1],
+            copies=self.asarray(np.array(copies, np.int32)), heads=cache.shape[4], size=cache.shape[5],
+        )  # fmt: skip
 
     def rope_and_cache(
         self, shape: tuple[int, ...], inv_freq: Array | None, pos: Array, *, q: Array | None = None,
@@ -81,6 +91,8 @@ class AttentionOps(KernelOps):
         batch, queries, heads, size = q.shape
         if queries <= FEW_QUERIES:
             return self.flash_decode(q, kv, pos)
+        if self.on_hopper and queries > 64 and self.variant:
+            return self.hopper_attention(q, kv, pos)
         wgmma, tiles, warps, blocks = self.flash_shape(batch * heads, queries, size)
         block_queries = 16 * tiles * warps
         launch = self.kernel(
@@ -91,10 +103,38 @@ class AttentionOps(KernelOps):
             launch, (heads, ceil_div(queries, block_queries), batch), warps, q, kv, pos
         )
 
+    variant: Any = (3, 1, 1, 1, 3)
+
+    def hopper_attention(self, q: Array, kv: KV, pos: Array | None) -> Array:
+        (batch, queries, heads, size), device = q.shape, self.device
+
+        def time_with(groups: int) -> float:
+            """In rounds of blocks. A third warpgroup, whose registers fit only small heads, adds 30 %."""
+            return ceil_div(batch * heads * ceil_div(queries, 64 * groups), device.processors) * (
+                groups + 1.3
+            )
+
+        three = size <= 64 and time_with(3) < time_with(2)
+        groups, overlap, turns, late, stages = self.variant if three else (2, 1, 1, 1, 2)
+        y, panel = self.xp.empty((batch, queries, heads * size), self.dtype), 32 if size % 64 else 128
+        launch = self.kernel(
+            "hopper_attention", HOPPER=True, SIZE=size, CAUSAL=pos is not None, GROUPS=groups, STAGES=stages,
+            OVERLAP=overlap, TURNS=turns, LATE=late, SHARED=4 * size * (64 * groups + 128 * stages) + 1024,
+        )  # fmt: skip
+        blocks = min(device.processors, batch * heads * ceil_div(queries, 64 * groups))
+        launch(
+            (blocks, 1, 1), 128 * (groups + 1),
+            q=device.tensor_map(q, 64 * groups, panel), k=device.tensor_map(kv.k, 128, panel),
+            v=device.tensor_map(kv.v, 128, panel), y=y, scale=size**-0.5,
+            pos=self.contiguous(pos, "int32"), slot=self.contiguous(kv.slot, "int32"),
+            batch=batch, heads=heads, queries=queries, keys=kv.k.shape[1], group=heads // kv.k.shape[2],
+        )  # fmt: skip
+        return y
+
     def flash_shape(self, heads: int, queries: int, size: int) -> tuple[bool, int, int, int]:
         """Whether to use Hopper's wgmma, a warp's tiles of 16 queries, warps, and resident blocks."""
         busy = heads * ceil_div(queries, 128) >= self.device.processors
-        if self.device.arch != 90 or self.device.nvrtc < WGMMA_NVRTC:
+        if self.device.arch != 90 or self.device.nvrtc < HOPPER_NVRTC:
             fits = size <= 64 and self.device.arch < 120  # two tiles in a thread's registers
             return False, 2 if busy and fits else 1, 4, 2
         return (True, 1, 8, 2) if busy and size == 80 else (True, 1, 4, 4 if size <= 64 else 2)

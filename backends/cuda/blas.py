@@ -17,6 +17,7 @@ DESC_TRANSA, DESC_EPILOGUE, DESC_BIAS = 3, 7, 8
 DESC_A_SCALE, DESC_B_SCALE, DESC_SCALE_MODES, SCALE_OUTER_VECTOR = 17, 18, (31, 32), 3
 FIRST_WITH_ROW_SCALES = 120900  # version 12.9, and only on Hopper
 PREF_WORKSPACE, PREF_REDUCTION, PREF_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
+FAST, NTH = 1, 0
 WORKSPACE = 32 << 20
 ONE, ZERO = byref(c_float(1)), byref(c_float(0))
 
@@ -55,11 +56,11 @@ class Plan:
 
     def __init__(
         self, blas: c_void_p, rows: int, outputs: int, inputs: int, half: Any, out: Any, bias: bool,
-        row_scales: bool = False,
+        row_scales: bool, pitch: int,
     ) -> None:  # fmt: skip
-        def layout(dtype: Any, height: int, width: int) -> c_void_p:
+        def layout(dtype: Any, height: int, width: int, pitch: int) -> c_void_p:
             return create(
-                self, "MatrixLayout", TYPES[dtype.name], c_uint64(height), c_uint64(width), c_int64(height)
+                self, "MatrixLayout", TYPES[dtype.name], c_uint64(height), c_uint64(width), c_int64(pitch)
             )
 
         self.blas, self.matmul = blas, create(self, "MatmulDesc", COMPUTE_32F, TYPES["float32"])
@@ -68,10 +69,12 @@ class Plan:
             assign(self.matmul, "MatmulDesc", DESC_EPILOGUE, c_int(WITH_BIAS))
         for operand in DESC_SCALE_MODES if row_scales else ():
             assign(self.matmul, "MatmulDesc", operand, c_int(SCALE_OUTER_VECTOR))
+        if half.itemsize == 1 and FAST:
+            assign(self.matmul, "MatmulDesc", 25, ctypes.c_int8(1))
         self.w, self.x, self.y = (
-            layout(half, inputs, outputs),
-            layout(half, inputs, rows),
-            layout(out, outputs, rows),
+            layout(half, inputs, outputs, inputs),
+            layout(half, inputs, rows, inputs),
+            layout(out, outputs, rows, pitch),
         )
         self.shape, self.algorithm = f"[{rows}, {inputs}] by [{inputs}, {outputs}] in {half.name}", None
 
@@ -81,13 +84,13 @@ class Plan:
         assign(preference, "MatmulPreference", PREF_REDUCTION, c_int(SUM_IN_COMPUTE_TYPE))
         for operand in PREF_ALIGNMENTS:
             assign(preference, "MatmulPreference", operand, c_int(16))
-        algorithm, found = (c_uint64 * 12)(), c_int()
+        algorithm, found = (c_uint64 * 12 * 16)(), c_int()
         layouts = self.w, self.x, self.y, self.y
         search = library().cublasLtMatmulAlgoGetHeuristic
-        check(search(self.blas, self.matmul, *layouts, preference, 1, algorithm, byref(found)))
+        check(search(self.blas, self.matmul, *layouts, preference, NTH + 1, algorithm, byref(found)))
         if not found.value:
             raise BackendError(f"cuBLASLt has no algorithm to multiply {self.shape}; try the cupy backend")
-        return algorithm
+        return algorithm[min(NTH, found.value - 1)]
 
     def __call__(
         self, x: int, w: int, bias: int, residual: int, y: int, workspace: int, stream: int,

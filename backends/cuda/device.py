@@ -6,11 +6,14 @@ The tests put a host emulator behind the same seam.
 import ctypes
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from refimpl.errors import BackendError
 from refimpl.reference.arrays import Array
@@ -48,8 +51,10 @@ class Device(Protocol):
         y: Array,
         scales: Scales = None,
     ) -> None: ...
+    def tensor_map(self, x: Array, positions: int, panel: int) -> bytes: ...
     def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]: ...
     def download(self, x: Array, out: Array | None = None) -> Array: ...
+    def start_download(self, x: Array) -> Callable[[], Array]: ...
     def describe(self) -> dict[str, object]: ...
     def free_memory(self) -> int: ...
     def reserve(self, size: int) -> AbstractContextManager[None]: ...
@@ -59,6 +64,27 @@ class Device(Protocol):
 @cache
 def driver() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@lru_cache(1024)
+def encode_tensor_map(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], positions: int, panel: int
+) -> bytes:
+    def listed(kind: Any, values: tuple[int, ...]) -> Any:
+        return (kind * len(values))(*reversed(values))
+
+    memory = ctypes.create_string_buffer(128 + 64)
+    aligned = ctypes.addressof(memory) + -ctypes.addressof(memory) % 64
+    uint16, swizzle, l2_lines_of_128 = 1, {32: 1, 64: 2, 128: 3}[panel], 2
+    status = driver().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(aligned), uint16, 4, ctypes.c_void_p(address),
+        listed(ctypes.c_uint64, shape), listed(ctypes.c_uint64, strides[:3]),
+        listed(ctypes.c_uint32, (1, positions, 1, panel // 2)), listed(ctypes.c_uint32, (1, 1, 1, 1)),
+        0, swizzle, l2_lines_of_128, 0,
+    )  # fmt: skip
+    if status:
+        raise BackendError(f"no tensor map could be made of {list(shape)}: CUDA error {status}")
+    return ctypes.string_at(aligned, 128)
 
 
 class CudaDevice:
@@ -131,9 +157,14 @@ class CudaDevice:
         plan, workspace = self.planner
         outputs, inputs = weight.shape
         by_row = scales is not None and scales[1].size > 1
-        run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None, by_row)
+        pitch = y.reshape(-1, outputs).strides[0] // y.itemsize
+        run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None, by_row, pitch)
         pointers = [0 if a is None else self.pointer(a) for a in (x, weight, bias, residual, y, workspace)]
         run(*pointers, self.stream.ptr, scales and tuple(map(self.pointer, scales)))
+
+    def tensor_map(self, x: Array, positions: int, panel: int) -> bytes:
+        """For Hopper's TMA, which copies boxes of so many positions by `panel` bytes out of [B,T,H,d]."""
+        return encode_tensor_map(self.pointer(x), x.shape, x.strides, positions, panel)
 
     def capture_graph(self, step: Callable[[], R]) -> Callable[[], R]:
         """`step` as a CUDA graph. Nothing runs until the result is called."""
@@ -156,6 +187,18 @@ class CudaDevice:
 
     def download(self, x: Array, out: Array | None = None) -> Array:
         return self.xp.asnumpy(x, out=out)
+
+    def start_download(self, x: Array) -> Callable[[], Array]:
+        pinned = np.frombuffer(self.cuda.alloc_pinned_memory(x.nbytes), x.dtype, x.size).reshape(x.shape)
+        self.xp.asnumpy(x, self.stream, out=pinned, blocking=False)
+        event = self.stream.record()
+
+        def wait() -> Array:
+            event.synchronize()
+            return pinned
+
+        weakref.finalize(wait, lambda _: event.synchronize(), pinned).atexit = False  # even if abandoned
+        return wait
 
     def describe(self) -> dict[str, object]:
         with self.device:

@@ -25,6 +25,8 @@ def warps_for(heads: int, size: int) -> int:
 class EncoderAttentionOps(Fp8Ops):
     cross_kv_layer_bytes: int | None = MAX_LAYER_BYTES  # None always caches keys and values, and 0 never does
 
+    stages = 3
+
     def max_cross_kv_windows(self, length: int, heads: int, size: int) -> int | None:
         if self.cross_kv_layer_bytes is None or not warps_for(heads, size):
             return None
@@ -58,7 +60,9 @@ class EncoderAttentionOps(Fp8Ops):
         splits = ceil_div(keys, per_split)
         partials = xp.empty((rows, heads, splits, width), self.dtype)
         peaks, totals = (xp.empty((rows, heads, splits), self.wide) for _ in range(2))
-        stages = 2 if self.device.arch >= 80 else 1  # a T4 has no room for two, and no asynchronous copies
+        stages = (
+            self.stages if self.device.arch >= 80 else 1
+        )  # a T4 has no room for two, and no asynchronous copies
         shared = stages * KEYS * (width * audio.states.itemsize + 16) + 8 * ceil_div(heads, 8) * (
             80 * warps + 36
         )

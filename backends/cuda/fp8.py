@@ -33,6 +33,17 @@ class Fp8Ops(MatrixOps):
             return self.reference.round_to_fp8(x)
         return self.convert_fp8(x, self.dtype)
 
+    def covers(self, w: Linear) -> bool:
+        outputs, inputs = w.weight.shape
+        fp8 = self.storage == "fp8" and w.weight.dtype == "uint8"
+        return fp8 and inputs % 16 == outputs % 16 == 0 and inputs <= WIDEST_NORM
+
+    def feed_forward(self, x: Array, norm: Norm, up: Linear, act: Activation, down: Linear) -> Array:
+        """The activation is applied in the pass that quantises the second matmul's rows."""
+        if act == "swiglu" or not self.covers(down):
+            return super().feed_forward(x, norm, up, act, down)
+        return self.fp8_matmul(*self.quantised(self.norm_linear(x, norm, up), None, act), down, None, x)
+
     def project(
         self,
         x: Array,
@@ -44,31 +55,32 @@ class Fp8Ops(MatrixOps):
     ) -> Array:
         if w.weight.dtype != "uint8":
             return super().project(x, norm, w, act, residual, dtype)
-        (outputs, inputs), xp = w.weight.shape, self.xp
-        covered = self.storage == "fp8" and inputs % 16 == outputs % 16 == 0 and inputs <= WIDEST_NORM
-        if not covered or act == "swiglu" or (act and residual is not None) or dtype != self.dtype:
+        if not self.covers(w) or act == "swiglu" or (act and residual is not None) or dtype != self.dtype:
             y = self.reference.linear(x if norm is None else self.norm(x, norm), w, act, residual)
             return y.astype(dtype, copy=False)
-        assert w.scale is not None
-        rows, residual = x.size // inputs, self.contiguous(residual)
-        bits, scale = xp.empty(x.shape, "uint8"), xp.empty(rows, self.wide)
-        launch = self.kernel("norm", D=inputs, NORM=NORMS[type(norm)], FP8=True)
-        launch(
-            (ceil_div(rows, 4), 1, 1),
-            128,
-            x=self.contiguous(x),
-            y=bits,
-            scale=scale,
-            rows=rows,
+        return self.fp8_matmul(*self.quantised(x, norm, None), w, act, residual)
+
+    def quantised(self, x: Array, norm: Norm | None, act: Activation | None) -> tuple[Array, Array]:
+        """norm(act(x)) in E4M3, and the scale of each row."""
+        rows = x.size // x.shape[-1]
+        bits, scale = self.xp.empty(x.shape, "uint8"), self.xp.empty(rows, self.wide)
+        self.kernel("norm", D=x.shape[-1], NORM=NORMS[type(norm)], FP8=True, ACT=ACTS[act])(
+            (ceil_div(rows, 4), 1, 1), 128, x=self.contiguous(x), y=bits, scale=scale, rows=rows,
             **norm_arguments(norm),
-        )
-        y = xp.empty((*x.shape[:-1], outputs), dtype)
+        )  # fmt: skip
+        return bits, scale
+
+    def fp8_matmul(
+        self, bits: Array, scale: Array, w: Linear, act: Activation | None, residual: Array | None
+    ) -> Array:
+        assert w.scale is not None
+        y, residual = self.xp.empty((*bits.shape[:-1], len(w.weight)), self.dtype), self.contiguous(residual)
         if self.device.scales_rows:
             self.device.matmul(bits, w.weight, w.bias, residual, y, (scale, w.scale))
             return self.activated(y, act)
         self.device.matmul(bits, w.weight, None, None, y, (self.shrink, self.shrink))
         self.kernel("rescale", ACT=ACTS[act])(
-            (rows, 1, 1), 128, y=y, bias=w.bias, residual=residual,
-            row_scale=scale, column_scale=w.scale, width=outputs, factor=SHRINK**-2,
+            (len(scale), 1, 1), 128, y=y, bias=w.bias, residual=residual,
+            row_scale=scale, column_scale=w.scale, width=len(w.weight), factor=SHRINK**-2,
         )  # fmt: skip
         return y

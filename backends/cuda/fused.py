@@ -14,6 +14,7 @@ from .vad import RecurrenceOps
 
 R = TypeVar("R")
 SHORT_PASS = 3000  # positions; in a longer pass the card, not the host, sets the pace
+DTW_ROWS, DTW_COLUMNS = 512, 1500
 MAX_GRAPHS = 8  # kept by one owner, with the shapes that it has seen once
 
 
@@ -32,17 +33,30 @@ class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
         self, logits: Array, rows: Rows, rules: Rules, masks: Masks, num_candidates: int = 0
     ) -> tuple[Array, Array] | None:
         batch, vocabulary = logits.shape
+        if logits.dtype != self.wide or logits.strides[1] != 4:
+            logits = self.contiguous(logits, self.wide)
         ids, logprobs = (self.xp.empty((batch, num_candidates), kind) for kind in ("int32", "float32"))
         arguments = rows._asdict() | masks._asdict() | (rules.timestamps or Timestamps(0, 0))._asdict()
         del arguments["slot"], arguments["cross_slot"], arguments["output_ids"]
         per_row, per_token = (stride // 4 for stride in rows.output_ids.strides)
         self.kernel("next_token", TIMESTAMPS=rules.timestamps is not None)(
-            (batch, 1, 1), 1024, logits=self.contiguous(logits, self.wide), vocabulary=vocabulary,
+            (batch, 1, 1), 1024, logits=logits, pitch=logits.strides[0] // 4, vocabulary=vocabulary,
             tokens=rows.output_ids, per_row=per_row, per_token=per_token, **arguments,
             top_k=rules.top_k or 0, top_p=1 if rules.top_p is None else rules.top_p,
             num_candidates=num_candidates, candidate_ids=ids, candidate_logprobs=logprobs,
         )  # fmt: skip
         return (ids, logprobs) if num_candidates else None
+
+    def token_frames(self, attention: Array, sizes: Array) -> Array:
+        batch, rows, columns = attention.shape
+        if rows > DTW_ROWS or columns > DTW_COLUMNS:
+            return super().token_frames(attention, sizes)
+        frames, entries = self.xp.empty((batch, rows), "int32"), self.xp.empty(attention.shape, "int32")
+        self.kernel("token_frames", MAX_COLUMNS=DTW_COLUMNS)(
+            (batch, 1, 1), DTW_ROWS, attention=self.contiguous(attention, self.wide), entries=entries,
+            sizes=self.asarray(sizes.astype("int32")), frames=frames, rows=rows, columns=columns,
+        )  # fmt: skip
+        return frames
 
     def bucket(self, rows: int) -> int:
         return 1 << (rows - 1).bit_length() if rows <= 8 else ceil_div(rows, 8) * 8

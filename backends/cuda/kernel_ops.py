@@ -8,7 +8,7 @@ from refimpl.reference.arrays import Array
 
 from .device import Device
 from .plain import CupyOps
-from .source import packer
+from .source import HOPPER_NVRTC, packer
 
 
 class NotCapturable(Exception):
@@ -33,6 +33,11 @@ class KernelOps(CupyOps):
             pack = packer(name, self.device.pointer)
             self.kernels[key] = lambda grid, threads, **arguments: launch(grid, threads, pack(**arguments))
         return self.kernels[key]
+
+    @property
+    def on_hopper(self) -> bool:
+        """Whether the kernels that use Hopper's own instructions can run."""
+        return self.device.arch == 90 and self.device.nvrtc >= HOPPER_NVRTC
 
     @property
     def reference(self) -> Any:

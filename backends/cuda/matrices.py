@@ -77,11 +77,33 @@ class MatrixOps(KernelOps):
             or (dtype == self.wide and w.bias is not None)
         ):
             return self.reference.linear(x, w, act, residual).astype(dtype, copy=False)
-        y = self.xp.empty((*x.shape[:-1], height), dtype)
-        self.device.matmul(
-            x, self.gather_rows(None, (height,), w, None) if int8 else w.weight, w.bias, residual, y
-        )
+        # A vocabulary is often odd, and cuBLAS is fast only if the rows of its result start on 16 bytes.
+        pitch = ceil_div(height, 8) * 8 if dtype == self.wide else height
+        y = self.xp.empty((*x.shape[:-1], pitch), dtype)[..., :height]
+        weight = self.gather_rows(None, (height,), w, None) if int8 else w.weight
+        busy = rows * outputs >= 128 * 256 * self.device.processors
+        if act not in (None, "swiglu") and self.on_hopper and busy and self.mm:
+            return self.hopper_matmul(x, weight, w.bias, act, y)
+        self.device.matmul(x, weight, w.bias, residual, y)
         return self.activated(y, act)
+
+    mm: Any = (128, 3, 1)
+
+    def hopper_matmul(
+        self, x: Array, weight: Array, bias: Array | None, act: Activation | None, y: Array
+    ) -> Array:
+        (outputs, inputs), device = weight.shape, self.device
+        panel, stages, cluster = self.mm
+        launch = self.kernel(
+            "hopper_matmul", HOPPER=True, ACT=ACTS[act], PANEL=panel, STAGES=stages, CLUSTER=cluster,
+            SHARED=209 << 10,
+        )  # fmt: skip
+        launch(
+            (device.processors, 1, 1), 384, x=device.tensor_map(x.reshape(1, -1, 1, inputs), 128, panel),
+            weight=device.tensor_map(weight.reshape(1, -1, 1, inputs), 256 // cluster, panel),
+            bias=bias, y=y, rows=x.size // inputs, outputs=outputs, inputs=inputs,
+        )  # fmt: skip
+        return y
 
     def activated(self, x: Array, act: Activation | None) -> Array:
         """It may overwrite x."""
@@ -132,7 +154,7 @@ class MatrixOps(KernelOps):
                 self.reference.layer_norm(x, w) if isinstance(w, LayerNorm) else self.reference.rms_norm(x, w)
             )
         y, rows = self.xp.empty(x.shape, self.dtype), x.size // width
-        launch = self.kernel("norm", D=width, NORM=NORMS[type(w)], FP8=False)
+        launch = self.kernel("norm", D=width, NORM=NORMS[type(w)], FP8=False, ACT=0)
         launch(
             (ceil_div(rows, 4), 1, 1),
             128,

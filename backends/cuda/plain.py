@@ -1,7 +1,7 @@
 """The `cupy` backend: the reference ops, unchanged, on a card's arrays."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ class CupyOps(Ops):
     name = "cupy"
     on_gpu = True
     steps_per_sync = 8
+    passes_in_flight = 12
     prefill_chunk_size = 2048
 
     def __init__(self, device: Device, dtype: str | None = None) -> None:
@@ -33,6 +34,9 @@ class CupyOps(Ops):
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return self.device.download(x)
+
+    def start_download(self, x: Array) -> Callable[[], Array]:
+        return self.device.start_download(x)
 
     def copy_to(self, out: np.ndarray[Any, Any], x: Array) -> None:
         """Fresh pages take longer to fault in than to fill, so that is done while the card still works."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from refimpl.reference.arrays import Array
 
-SCALARS = {"int": "i", "i64": "q", "float": "f"}
-WGMMA_NVRTC = (12, 9)  # earlier versions refuse the two architectures that `options` leads to
+CODES = {"int": "i", "i64": "q", "float": "f", "Heads": "Pqqq", "TensorMap": "128s"}
+HOPPER_NVRTC = (12, 9)  # earlier versions refuse the two architectures that `options` leads to
 
 
 @cache
@@ -18,15 +18,18 @@ def read(name: str) -> str:
     return (files(__package__) / "kernels" / name).read_text()
 
 
-def program(name: str, defines: Mapping[str, int], hardware: str | None = None) -> str:
+def program(name: str, defines: Mapping[str, int], hardware: Callable[[str], str] = read) -> str:
     constants = "".join(f"#define {key} {int(value)}\n" for key, value in defines.items())
-    parts = [read("types.cuh"), hardware or read("hardware.cuh"), read("common.cuh"), read(f"{name}.cu")]
+    headers = ["hardware.cuh", "hopper.cuh"] if defines.get("HOPPER") else ["hardware.cuh"]
+    parts = [read("types.cuh"), *map(hardware, headers), read("common.cuh"), read(f"{name}.cu")]
     return constants + "\n".join(parts)
 
 
 def options(defines: Mapping[str, int]) -> tuple[str, ...]:
     """NVRTC's. It keeps the first architecture that it is given, and CuPy adds the plain one last."""
-    return ("--std=c++17", "-arch=sm_90a") if defines.get("WGMMA") else ("--std=c++17",)
+    return (
+        ("--std=c++17", "-arch=sm_90a") if defines.get("WGMMA") or defines.get("HOPPER") else ("--std=c++17",)
+    )
 
 
 @cache
@@ -34,11 +37,13 @@ def packer(name: str, pointer: Callable[[Array], int]) -> Callable[..., bytes]:
     """A function from keyword arguments to the bytes of the kernel's `Args`. None is a null pointer."""
     body = read(f"{name}.cu").partition("struct Args {")[2].partition("};")[0]
     fields = [
-        (field.strip(" *"), "P" if "*" in stars + field else SCALARS.get(kind, "Pqqq"))
-        for kind, stars, names in re.findall(r"(\w+)(\**) ([\w ,*]+);", body.replace("const ", ""))
+        (field.strip(" *"), "P" if "*" in stars + field else CODES[kind])
+        for kind, stars, names in re.findall(r"(\w+)(\**) ([\w ,*]+);", re.sub("const |//.*", "", body))
         for field in names.split(",")
     ]
-    pack, wanted = struct.Struct("".join(code for _, code in fields) + "0P").pack, dict(fields).keys()
+    layout = "".join(code for _, code in fields) + "0P"
+    layout += f"{-struct.calcsize(layout) % 64}x" * ("TensorMap" in body)  # which aligns the whole struct
+    pack, wanted = struct.Struct(layout).pack, dict(fields).keys()
 
     def packed(**arguments: Any) -> bytes:
         if arguments.keys() != wanted:

@@ -11,6 +11,7 @@ from refimpl_backends.cuda.fused import CudaOps
 from refimpl_backends.cuda.source import options, program
 
 nvrtc = pytest.importorskip("cupy.cuda", reason="needs the cuda12 or cuda13 extra").nvrtc
+FLAGS = ["--device-as-default-execution-space", "--ptxas-options=-v"]  # CuPy gives the first too
 
 
 class Collector(Emulator):
@@ -49,7 +50,7 @@ def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
     for name, defines in wanted.values():
         handle = nvrtc.createProgram(program(name, {"ARCH": arch, **defines}), f"{name}.cu", [], [])
         try:
-            nvrtc.compileProgram(handle, [*options(defines), f"-arch=sm_{arch}", "--ptxas-options=-v"])
+            nvrtc.compileProgram(handle, [*options(defines), f"-arch=sm_{arch}", *FLAGS])
         except nvrtc.NVRTCError:
             pytest.fail(nvrtc.getProgramLog(handle))
         log = nvrtc.getProgramLog(handle)

@@ -24,6 +24,7 @@ def installed(monkeypatch, driver, cupy, nvrtc, cublas, arch=90):
         return lambda pointer: setattr(pointer._obj, "value", value)
 
     calls = SimpleNamespace(cuInit=int, cuDeviceGetCount=give(1), cuDriverGetVersion=give(1000 * driver))
+    calls.cuDevicePrimaryCtxRetain = lambda *_: 0
     card = object.__new__(cuda.CudaDevice)
     card.label, card.arch, card.nvrtc = "card", arch, nvrtc
     card.cuda = SimpleNamespace(driver=SimpleNamespace(get_build_version=lambda: 1000 * cupy + 90))
@@ -75,7 +76,7 @@ def test_a_matmul_with_no_algorithm_is_refused(monkeypatch):
     monkeypatch.setattr(blas, "library", FindsNothing)
     half = np.dtype("float16")
     with pytest.raises(BackendError, match=r"no algorithm .*\[40, 64\] by \[64, 72\]"):
-        blas.Plan(ctypes.c_void_p(), 40, 72, 64, half, half, False)(*[0] * 7)
+        blas.Plan(ctypes.c_void_p(), 40, 72, 64, half, half, False, False, 72)(*[0] * 7)
 
 
 def test_cublas_takes_the_description_of_an_fp8_matmul(monkeypatch):
@@ -98,7 +99,7 @@ def test_cublas_takes_the_description_of_an_fp8_matmul(monkeypatch):
         searches.append([attribute(number, ctypes.c_void_p()) for number in (17, 18)])
         return 1
 
-    plan = blas.Plan(ctypes.c_void_p(), 1500, 64, 96, np.dtype("uint8"), np.dtype("float16"), True, True)
+    plan = blas.Plan(ctypes.c_void_p(), 1500, 64, 96, np.dtype("uint8"), np.dtype("float16"), True, True, 64)
     monkeypatch.setattr(plan, "find_algorithm", search)
     monkeypatch.setattr(real, "cublasLtMatmul", lambda *arguments: 0)
     plan(16, 32, 48, 0, 64, 80, 0, (256, 512))

@@ -126,3 +126,24 @@ def test_the_check_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(ops, "embed", lambda *args, embed=ops.embed: embed(*args) * np.float16(1.01))
     with pytest.raises(AssertionError):
         check_case(ops, "embed")
+
+
+def test_token_frames_follow_the_same_path_as_on_the_host():
+    ops, rng = open_backend("cuda"), np.random.default_rng(0)
+    sizes = np.array([(40, 300), (1, 1), (2, 1), (1, 9), (33, 7), (17, 299)])
+    attention = rng.random((len(sizes), 40, 300), np.float32) ** 8
+    attention[0, 10:20, 100:] = 0  # ties
+    with ops.active():
+        got = ops.to_numpy(ops.token_frames(ops.asarray(attention), sizes))
+    assert np.array_equal(got, open_backend("numpy").token_frames(attention, sizes)) and got[0].any()
+
+
+def test_copies_between_slots_touch_only_their_positions():
+    ops, copies = open_backend("cuda"), [(0, 1, 0, 40), (0, 2, 7, 8), (4, 3, 5, 33), (4, 5, 9, 9)]
+    expected = np.random.default_rng(0).standard_normal((3, 2, 6, 40, 2, 80)).astype(ops.dtype)
+    with ops.active():
+        cache = ops.new_cache(3, 6, 40, 2, 80)
+        cache[...] = ops.asarray(expected)
+        ops.copy_kv(cache, copies)
+        open_backend("numpy").copy_kv(expected, copies)
+        assert np.array_equal(ops.to_numpy(cache), expected)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import platform
+import struct
 import subprocess
 import tempfile
 import threading
@@ -25,6 +26,7 @@ FLAGS = [
     "-std=c++20",
     "-O1",
     "-w",
+    "-Wno-psabi",
     "-shared",
     "-fPIC",
     "-fno-strict-aliasing",
@@ -53,6 +55,10 @@ def fibers():
     library = build((HERE / "fibers.cpp").read_text(), ctypes.RTLD_GLOBAL)
     library.run_grid.restype = ctypes.c_bool
     return library
+
+
+def emulated_header(name):
+    return (HERE / name).with_suffix(".h").read_text()
 
 
 class GuardedNumpy:
@@ -102,14 +108,14 @@ class Emulator:
 
     def compile(self, name, defines):
         run_grid = fibers().run_grid
-        kernel = build(program(name, {"ARCH": self.arch, **defines}, (HERE / "hardware.h").read_text()))
+        kernel = build(program(name, {"ARCH": self.arch, **defines}, emulated_header))
         most_threads, size = (ctypes.c_int.in_dll(kernel, key).value for key in ("most_threads", "args_size"))
 
         def run(grid, threads, arguments):
             assert len(arguments) == size and threads == most_threads
             assert min(grid) >= 1 and max(grid[1:]) < 65536
             with ONE_GRID:
-                assert run_grid(kernel.entry, arguments, *grid, threads), f"{name}: a warp diverged"
+                assert run_grid(kernel.entry, arguments, *grid, threads), f"{name}: its threads are stuck"
             self.xp.check()
 
         return lambda *launch: self.submit(lambda: run(*launch))
@@ -127,8 +133,12 @@ class Emulator:
             y[...] = sum((part.astype("f") for part in (bias, residual) if part is not None), result)
 
         assert not scales or (self.arch >= 89 and (self.scales_rows or scales[0].size == scales[1].size == 1))
-        assert all(part is None or part.flags.c_contiguous for part in (x, weight, bias, residual, y))
+        assert all(part is None or part.flags.c_contiguous for part in (x, weight, bias, residual))
         self.submit(run)
+
+    def tensor_map(self, x, positions, panel):
+        assert not any(n % 16 for n in (self.pointer(x), *x.strides[:3])) and positions <= 256
+        return struct.pack("10q", self.pointer(x), *x.shape, *x.strides[:3], positions, panel)
 
     def capture_graph(self, step):
         self.tape, self.held, self.capturing = (tape := []), (held := []), True
@@ -151,6 +161,10 @@ class Emulator:
         assert (out.shape, out.dtype) == (x.shape, x.dtype) and out.flags.c_contiguous  # as CuPy insists
         out[...] = x
         return out
+
+    def start_download(self, x):
+        result = self.download(x)
+        return lambda: result
 
     def describe(self):
         return {"card": self.label}

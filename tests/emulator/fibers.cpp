@@ -16,7 +16,7 @@ Dim threadIdx, blockIdx, gridDim;
 
 namespace {
 
-enum State { RUNNING, AT_WARP, AT_BLOCK, DONE };
+enum State { RUNNING, SPINNING, AT_WARP, AT_BLOCK, DONE };
 
 struct Copy {
   void* to;
@@ -27,19 +27,20 @@ struct Fiber {
   jmp_buf context;
   State state;
   int turn, pending;
-  Copy copies[64];
+  Copy copies[128];
   char* stack;
 };
 
 constexpr int STACK = 1 << 16;
 Fiber fibers[1024], *current;
-Lane mailboxes[2][32];
+Lane mailboxes[32][2][32];
+bool progress;
 jmp_buf scheduler;
 void (*body)(const void*);
 const void* arguments;
 
 void pause(State state) {
-  current->state = state;
+  current->state = state, progress |= state != SPINNING;
   if (!_setjmp(current->context)) _longjmp(scheduler, 1);
 }
 
@@ -62,15 +63,15 @@ void create(Fiber& fiber) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Runs a warp to its next block barrier or its end. False if its lanes part ways at a collective.
-bool run_warp(Fiber* lanes) {
-  while (true) {
-    int at_warp = 0;
+// Runs a warp until it has to wait for another one, or ends.
+void run_warp(Fiber* lanes) {
+  for (int at_warp = 32; at_warp == 32;) {
+    at_warp = 0;
     for (int i = 0; i < 32; i++) {
-      if (lanes[i].state != DONE) resume(lanes + i - fibers);
+      if (lanes[i].state < AT_WARP) resume(lanes + i - fibers);
       at_warp += lanes[i].state == AT_WARP;
     }
-    if (at_warp < 32) return at_warp == 0;
+    for (int i = 0; i < 32 && at_warp == 32; i++) lanes[i].state = RUNNING;
   }
 }
 
@@ -78,10 +79,13 @@ bool run_warp(Fiber* lanes) {
 
 void __syncthreads() { pause(AT_BLOCK); }
 
-Lane& my_mailbox() { return mailboxes[current->turn][threadIdx.x % 32]; }
+void spin() { pause(SPINNING); }
+void moved_on() { progress = true; }
+
+Lane& my_mailbox() { return mailboxes[threadIdx.x / 32][current->turn][threadIdx.x % 32]; }
 
 const Lane* exchange() {
-  const Lane* all = mailboxes[current->turn];
+  const Lane* all = mailboxes[threadIdx.x / 32][current->turn];
   current->turn ^= 1;
   pause(AT_WARP);
   return all;
@@ -109,14 +113,16 @@ extern "C" bool run_grid(void (*kernel)(const void*), const void* args, int x, i
   for (int block = 0; block < x * y * z; block++) {
     blockIdx = {unsigned(block % x), unsigned(block / x % y), unsigned(block / x / y)};
     for (int i = 0; i < threads; i++) fibers[i].state = RUNNING, fibers[i].turn = fibers[i].pending = 0;
-    for (bool waiting = true; waiting;) {
-      for (int i = 0; i < threads; i += 32)
-        if (!run_warp(fibers + (block % 2 ? threads - 32 - i : i))) {
-          for (Fiber& fiber : fibers) free(fiber.stack), fiber.stack = nullptr;
-          return false;
-        }
-      waiting = false;
-      for (int i = 0; i < threads; i++) waiting |= fibers[i].state == AT_BLOCK;
+    for (int done = 0; done < threads;) {
+      int at_block = done = progress = 0;
+      for (int i = 0; i < threads; i += 32) run_warp(fibers + (block % 2 ? threads - 32 - i : i));
+      if (!progress) {
+        for (Fiber& fiber : fibers) free(fiber.stack), fiber.stack = nullptr;
+        return false;
+      }
+      for (int i = 0; i < threads; i++) at_block += fibers[i].state == AT_BLOCK, done += fibers[i].state == DONE;
+      for (int i = 0; i < threads && at_block + done == threads; i++)
+        if (fibers[i].state == AT_BLOCK) fibers[i].state = RUNNING;
     }
   }
   return true;

@@ -11,6 +11,8 @@ union Lane {  // what one lane shows the rest of its warp
 };
 
 void __syncthreads();
+void spin();      // lets the other threads run
+void moved_on();  // says that a wait has ended, and so that the block is not stuck
 Lane& my_mailbox();
 const Lane* exchange();  // waits for the whole warp, then gives all 32 mailboxes
 void start_copy(void* shared, const void* global, bool real);

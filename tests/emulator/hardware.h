@@ -15,7 +15,7 @@
   }                                                                         \
   static void kernel(const Args a)
 
-extern "C" float rintf(float), logf(float), log1pf(float), expf(float), exp2f(float), sqrtf(float),
+extern "C" float rintf(float), fabsf(float), logf(float), log1pf(float), expf(float), exp2f(float), sqrtf(float),
     sinf(float), cosf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -92,12 +92,12 @@ template <bool TRANSPOSE>
   return v;
 }
 
-template <int COLUMNS, bool TRANSPOSE, int PANEL>
+template <int COLUMNS, bool TRANSPOSE, int WIDTH>
 [[gnu::noinline]] void start_product(float (*c)[4], const u32 (&a)[4], const char* b, int panel_bytes, bool add) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
   auto element = [&](int k, int n) {
-    const i64 address = i64(b) + (TRANSPOSE ? 2 * n / PANEL * panel_bytes + k * PANEL + 2 * n % PANEL : n * PANEL + 2 * k);
-    return u32(*(const Half*)(address ^ (address >> 7 & PANEL / 16 - 1) << 4));
+    const i64 address = i64(b) + (TRANSPOSE ? 2 * n / WIDTH * panel_bytes + k * WIDTH + 2 * n % WIDTH : n * WIDTH + 2 * k);
+    return u32(*(const Half*)(address ^ (address >> 7 & WIDTH / 16 - 1) << 4));
   };
   for (int j = 0; j < COLUMNS; j++) {
     auto pair = [&](int k) { return element(k, 8 * j + g) | element(k + 1, 8 * j + g) << 16; };
@@ -105,6 +105,8 @@ template <int COLUMNS, bool TRANSPOSE, int PANEL>
     mma(c[j], a[0], a[1], a[2], a[3], pair(t), pair(t + 8));
   }
 }
+template <int RUNNING>
+void finish_copies_but() { finish_copies(); }
 inline void begin_products() {}
 inline void finish_products() {}
 inline void pin(auto&) {}

@@ -95,7 +95,7 @@ enum Normalisation { LAYER = 1, RMS };
 template <int KIND>
 DEVICE float activate(float x, float up) {
   if (KIND == GELU) {  // the erf form within 6e-7, by a fit to log2 of the normal distribution's tail
-    const float z = x < 0 ? -x : x, high = -0.052131687f + z * (0.007194394f + z * -0.00048763063f);
+    const float z = fabsf(x), high = -0.052131687f + z * (0.007194394f + z * -0.00048763063f);
     return fmaxf(x, 0) - z * fast_exp2(-1.0000051f + z * (-1.1509823f + z * (-0.45962006f + z * high)));
   }
   if (KIND == RELU) return x < 0 ? 0 : x;
@@ -125,3 +125,23 @@ struct Rotation {
     return narrow(x);
   }
 };
+
+#if HOPPER
+// The barriers of a ring of buffers, which producers fill and consumers empty. The nth item uses buffer n % DEPTH.
+template <int DEPTH>
+struct Ring {
+  Barrier full[DEPTH], empty[DEPTH];
+
+  DEVICE void init(int producers, int consumers) {
+    for (int i = 0; i < DEPTH; i++) init_barrier(full[i], producers), init_barrier(empty[i], consumers);
+  }
+  DEVICE void await_empty(u32 n) { wait(empty[n % DEPTH], ~(n / DEPTH) & 1); }
+  DEVICE void await_full(u32 n) { wait(full[n % DEPTH], n / DEPTH & 1); }
+
+  // Waits for the buffer, and gives the barrier for the boxes that will fill it.
+  DEVICE Barrier& expect(u32 n, int bytes) {
+    await_empty(n), arrive_expecting(full[n % DEPTH], bytes);
+    return full[n % DEPTH];
+  }
+};
+#endif

@@ -59,7 +59,10 @@ KERNEL(THREADS, 1) {
     UNROLL for (int i = 0; i < D * BYTES; i += LANES * 16)
       start_copy(tile_at(base) + key * PITCH + byte + i, source + i, base + key < end);
   };
-  start_tile(start);
+  UNROLL for (int i = 0; i < STAGES - 1; i++) {
+    if (i) finish_copies_but<STAGES>();
+    if (start + i * KEYS < end) start_tile(start + i * KEYS);
+  }
 
   u32 q[TILES][STEPS][2];
   UNROLL for (int n = 0; n < TILES; n++)
@@ -74,9 +77,9 @@ KERNEL(THREADS, 1) {
   const int head = tid / 8, pair = tid % 8;
   float y[STEPS][TILES][4] = {}, peak = -1e30f, total = 0;
   for (int base = start; base < end; base += KEYS) {
-    if (STAGES == 1 && base > start) __syncthreads(), start_tile(base);
-    finish_copies(), __syncthreads();
-    if (STAGES == 2 && base + KEYS < end) start_tile(base + KEYS);
+    if (STAGES == 1) __syncthreads(), start_tile(base);
+    finish_copies_but<(STAGES > 2 ? STAGES - 2 : 0)>(), __syncthreads();
+    if (STAGES > 1 && base + (STAGES - 1) * KEYS < end) start_tile(base + (STAGES - 1) * KEYS);
     const char* slice = tile_at(base) + warp * SLICE * BYTES;
 
     float s[TILES][4] = {};

@@ -3,7 +3,13 @@
 // No CUDA header is included, which keeps compilation to a fraction of a second.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) kernel(const Args a)
+#define KERNEL(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) CLUSTER_DIMS kernel(const __grid_constant__ Args a)
+#if CLUSTER > 1
+#define CLUSTER_DIMS __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define CLUSTER_DIMS
+#endif
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) char name[]
 #if BF16
 #define TYPE "bf16"
@@ -85,6 +91,7 @@ DEVICE Vec load_matrices(const Half* row) {
   return v;
 }
 
+#if !HOPPER
 // Hopper's wgmma, across four warps: c[64 x 8 COLUMNS] (+)= a[64x16] b. Each warp holds 16 rows of a and c,
 // laid out as for mma(). b lies in shared memory in swizzled panels, k fastest unless TRANSPOSE.
 template <int COLUMNS, bool TRANSPOSE, int PANEL>
@@ -117,6 +124,7 @@ DEVICE void pin(T (&all)[N]) {
   _Pragma("unroll") for (T& x : all) pin(x);
 }
 
+#endif
 DEVICE void publish_to_tensor_cores() {
 #if WGMMA
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -136,6 +144,14 @@ DEVICE void start_copy(void* shared, const void* global, bool real) {
 DEVICE void finish_copies() {
 #if ARCH >= 80
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Closes a group of copies, and waits until only so many groups are still under way.
+template <int RUNNING>
+DEVICE void finish_copies_but() {
+#if ARCH >= 80
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
 #endif
 }
 

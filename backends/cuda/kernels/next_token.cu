@@ -6,7 +6,7 @@ struct Args {
   const bool *stop, *suppress, *begin_suppress;
   int *last, *pos, *num_generated, *max_new_tokens, *done, *seed, *tokens, *candidate_ids;
   float *sum_logprob, *candidate_logprobs;
-  int vocabulary, per_row, per_token, eot, timestamp_begin, max_initial, timestamp_end, top_k, num_candidates;
+  int pitch, vocabulary, per_row, per_token, eot, timestamp_begin, max_initial, timestamp_end, top_k, num_candidates;
   float top_p;
 };
 
@@ -54,7 +54,7 @@ KERNEL(THREADS, 1) {
   start_next_kernel();
   for (int i = 64 * tid; i < a.vocabulary; i += 64 * THREADS) prefetch(a.suppress + i), prefetch(a.stop + i);
   await_inputs();
-  const float* logits = a.logits + i64(b) * a.vocabulary;
+  const float* logits = a.logits + i64(b) * a.pitch;
   int* tokens = a.tokens + i64(b) * a.per_row;
   const int count = a.num_generated[b], limit = a.max_new_tokens[b], done = a.done[b];
   const float temperature = a.temperature[b];

@@ -1,5 +1,6 @@
 // LayerNorm or RMSNorm of rows of D values, a warp to a row.
-// With FP8 the result is quantised, with a scale for each row. With no NORM that is all that it does.
+// With FP8 the result is quantised, with a scale for each row. With no NORM that is all that it does,
+// except to apply the ACT that an fp8 matmul has left to it.
 
 struct Args {
   const Half *x, *gain, *shift;
@@ -12,7 +13,7 @@ struct Args {
 constexpr int STEPS = (D + 255) / 256;
 
 KERNEL(128, 1) {
-  const i64 row = blockIdx.x * 4 + threadIdx.x / 32;
+  const i64 row = (gridDim.x - 1 - blockIdx.x) * 4 + threadIdx.x / 32;  // the last rows are still in the L2 cache
   const int start = threadIdx.x % 32 * 8;
   start_next_kernel();
   await_inputs();
@@ -24,6 +25,11 @@ KERNEL(128, 1) {
       if (D % 256 == 0 || start + 256 * step < D) visit(x[step], start + 256 * step);
   };
   each([&](Vec& v, int i) { v = load(a.x + row * D + i); });
+  if (ACT) each([&](Vec& v, int) {
+    Floats y = widen(v);
+    UNROLL for (float& value : y.f) value = activate<ACT>(value, 0);
+    v = narrow(y);
+  });
   float sum = 0, squares = 0;
   if (NORM == LAYER) each([&](Vec& v, int) { UNROLL for (float value : widen(v).f) sum += value; });
   const float mean = NORM == LAYER ? sum_lanes(sum) * (1.f / D) : 0;
@@ -38,12 +44,12 @@ KERNEL(128, 1) {
   if (!FP8) return each([&](Vec& v, int i) { *(Vec*)((Half*)a.y + row * D + i) = narrow(normalised(v, i)); });
 
   float largest = 1e-30f;
-  each([&](Vec& v, int i) { UNROLL for (float value : normalised(v, i).f) largest = fmaxf(largest, fmaxf(value, -value)); });
-  const float scale = max_lanes(largest) / 448;
+  each([&](Vec& v, int i) { UNROLL for (float value : normalised(v, i).f) largest = fmaxf(largest, fabsf(value)); });
+  const float scale = max_lanes(largest) / 448, inverse = 1 / scale;
   if (start == 0) a.scale[row] = scale;
   each([&](Vec& v, int i) {
     Floats y = normalised(v, i);
-    UNROLL for (float& value : y.f) value /= scale;
+    UNROLL for (float& value : y.f) value *= inverse;
     *(i64*)((char*)a.y + row * D + i) = to_e4m3(y);
   });
 }

@@ -12,3 +12,11 @@ struct Heads {  // a [B,T,H,d] view whose last axis is contiguous; strides are i
   char* data;
   i64 per_row, per_position, per_head;
 };
+
+struct alignas(64) TensorMap {  // a [B,T,H,d] view and a box within it, as Hopper's TMA reads them
+  char bytes[128];
+};
+
+struct Barrier {  // an mbarrier
+  i64 state;
+};
