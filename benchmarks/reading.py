@@ -53,6 +53,7 @@ def serial(paths):
 
 def ahead(paths):
     for recording in read_ahead(paths):
+        recording.wait()
         recording.close()
 
 
@@ -67,6 +68,7 @@ def beside_launches(paths, gpu_batch):
 
     (thread := threading.Thread(target=launch)).start()
     for recording in read_ahead(paths, gpu_batch=gpu_batch):
+        recording.wait()
         recording.close()
     done.set()
     thread.join()

@@ -34,7 +34,7 @@ class Input(NamedTuple):
 
 
 def gather(paths: Sequence[str], fail: Callable[[Exception], None]) -> list[Input]:
-    """Each recording once, in the order given, and sorted within a folder. `fail` hears what is wrong."""
+    """Each recording once, in the order given, and sorted within a folder. `fail` is given each error."""
     inputs: dict[str, Input] = {}
     for path in paths:
         if path == STDIN:

@@ -133,14 +133,14 @@ def hash_of(path: Path) -> str | None:
 
 
 def natural(item: Input) -> list[str]:
-    """talk, talk.mp3, monday-talk"""
+    """The output names that an input would like, best first: talk, talk.mp3, monday-talk."""
     place, parent = item.place, Path(item.identity).parent.name
     names = [place.stem, place.name, f"{parent}-{place.stem}"]
     return [place.with_name(name).as_posix() for name in names]
 
 
 def key(name: str) -> str:
-    """Names that some file systems take for one."""
+    """Equal for names that some file systems treat as the same."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

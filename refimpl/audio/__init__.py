@@ -1,4 +1,4 @@
-"""Files, file objects and arrays, as the 16 kHz mono float32 samples that the models hear."""
+"""Files, file objects and arrays, as the 16 kHz mono float32 samples that the models take."""
 
 from .ahead import read_ahead
 from .recording import AudioInput, Recording, read

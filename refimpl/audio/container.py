@@ -54,7 +54,7 @@ def kind_of(container: Any) -> str:
 
 
 def packets(container: Any, *streams: Any) -> Iterator[Any]:
-    """Goes on after an error, as most demuxers can."""
+    """The packets of those streams, or of all. Demuxing resumes after an error, as most formats allow."""
     failures = 0
     while failures < 100:
         try:
@@ -68,6 +68,7 @@ def packets(container: Any, *streams: Any) -> Iterator[Any]:
 
 
 def frames_in(packet: Any, stream: Any) -> list[av.AudioFrame] | None:
+    """None if the packet cannot be decoded."""
     try:
         return stream.decode(packet)
     except av.FFmpegError:
@@ -77,8 +78,8 @@ def frames_in(packet: Any, stream: Any) -> list[av.AudioFrame] | None:
 def stated_end(part: Part, container: Any, stream: Any) -> float:
     """When the header says that the file ends, or 0.
 
-    FFmpeg corrects a duration by the file's size, or guesses one from it. So it is asked again with no size.
-    Two formats need one, and get a size so wrong that a guess stands out.
+    FFmpeg corrects a duration by the file's size, or guesses one from it, so it is asked with no size.
+    WAV and MP3 do not open without one. They get a size so wrong that a guessed duration can be recognised.
     """
     if (kind := kind_of(container)) == "mov":
         return float(((stream.start_time or 0) + (stream.duration or 0)) * stream.time_base)
@@ -114,7 +115,7 @@ def find_header(part: Part, start: int, stop: int, header: re.Pattern[bytes] = H
 
 
 def find_frames(part: Part, start: int, stop: int) -> int | None:
-    """Where a stream with no header starts. It can be entered anywhere, so its end shows its kind."""
+    """Where a stream with no header starts. It decodes from any point, so its end tells us its format."""
     tail = stop - start > 2048 and first_frames(part.cut(max((start + stop) // 2, stop - (1 << 15)), stop))
     if not tail or tail[0] not in (*BARE, "mpegts", "mpeg"):
         return None

@@ -35,9 +35,8 @@ def decode(audio: Any, name: str, max_duration: float, live: bool, raw: bool) ->
                         yield f"{name}: of its {tracks} audio tracks, number {which} is read"
                     if container.duration and part.size:
                         yield timeline.now + container.duration / av.time_base
-                    samples = resampled(
-                        blocks(track.frames(name, max_duration), LIVE_BLOCK if live else BLOCK)
-                    )
+                    frames = track.frames(name, max_duration)
+                    samples = resampled(blocks(frames, LIVE_BLOCK if live else BLOCK))
                     yield from samples if live else grouped(samples)
                 end = track.next_file or part.size
             except NoAudioError as error:

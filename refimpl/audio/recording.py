@@ -5,25 +5,14 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from typing import IO, Any, Protocol, Self, TypeAlias, Union
 
 from ..errors import InputError
-from .samples import (
-    MAX_DURATION,
-    SAMPLE_RATE,
-    Block,
-    Decoded,
-    Samples,
-    check_rate,
-    from_array,
-    from_chunks,
-    gain_for,
-    peak_of,
-    too_long,
-)
+from . import samples
+from .samples import MAX_DURATION, SAMPLE_RATE, Block, Decoded, Samples, gain_for, peak_of, too_long
 from .spool import Spool
 
 LEAD = 120 * SAMPLE_RATE  # how far a live source is read past what its consumer has asked for
@@ -77,7 +66,6 @@ class Recording:
         self.stated_duration: float | None = None  # seconds; good enough for a progress bar only
         self.available, self.ended = 0, False  # the samples that can be read now, and whether more will come
         self.channels = 1  # 2 from the moment that the two channels of a stereo source differ
-        self.on_change: Callable[[], object] = lambda: None  # called after it grows or ends
         self.error: BaseException | None = None
         self.changed, self.spool = threading.Condition(), Spool(self.name)
         self.wanted, self.peak, self.closed = 0.0, 0.0, False
@@ -90,9 +78,9 @@ class Recording:
         elif is_chunks(audio):
             from .resampling import resampled
 
-            items = resampled(from_chunks(audio, check_rate(sample_rate), self.name))
+            items = resampled(samples.from_chunks(audio, samples.check_rate(sample_rate), self.name))
         else:
-            self.spool.array = block = from_array(audio, check_rate(sample_rate), self.name)
+            self.spool.array = block = samples.from_array(audio, samples.check_rate(sample_rate), self.name)
             items, background, self.live = (x for x in [block.shape[1] / SAMPLE_RATE, block]), False, False
         if isinstance(background, Executor):
             background.submit(self.fill, items)
@@ -119,7 +107,6 @@ class Recording:
             if self.error and not self.live:
                 self.close()
             self.changed.notify_all()
-        self.on_change()
 
     def append(self, block: Block) -> None:
         if self.spool.length + block.shape[1] - self.spool.released > self.max_duration * SAMPLE_RATE:
@@ -134,8 +121,6 @@ class Recording:
             if self.live or peak < 4:  # or else the gain is in doubt until the end of the file
                 self.available = self.spool.length
             self.changed.notify_all()
-        self.on_change()
-        with self.changed:
             self.changed.wait_for(lambda: not self.live or self.closed or self.available < self.wanted + LEAD)
 
     def wait(self, count: float = math.inf, timeout: float | None = None) -> int:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..checks import number
 from ..errors import AudioTooLongError, InputError
 
 Samples: TypeAlias = np.ndarray[Any, Any]
@@ -79,9 +79,7 @@ def too_long(name: str, limit: float) -> AudioTooLongError:
 
 
 def check_rate(rate: Any) -> int:
-    if not isinstance(rate, Real) or not RATES[0] <= float(rate) <= RATES[-1]:
-        raise InputError(f"sample_rate must be from {RATES[0]} to {RATES[-1]} Hz, not {rate!r}")
-    return round(float(rate))
+    return round(number("sample_rate", rate, RATES[0], RATES[-1]))
 
 
 def from_array(audio: object, rate: int, name: str) -> Block:

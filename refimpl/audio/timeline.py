@@ -39,8 +39,8 @@ class StampClock:
         self.origin = timeline.now - self.start  # where timestamp 0 lies on the timeline
         self.exact = kind == "flac"
         self.longest = 60 if kind in ("mpegts", "mpeg") else MOST_SILENCE  # broadcast clocks may jump
-        # These count from zero. A later start is a piece cut from a longer file, or else the first
-        # packets are lost: then about so many bytes come before the first good one.
+        # These formats count from zero. A later start means a piece cut from a longer file, or lost first
+        # packets. If they were lost, about `lost_bytes` come before the first good one.
         late = kind in ("flac", "matroska", "ogg") and self.start > NOTICEABLE and container.duration
         self.lost_bytes = self.start * part.size * av.time_base / container.duration if late else 0
 

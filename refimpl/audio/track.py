@@ -49,7 +49,7 @@ class Track:
         flush, mark, counted = av.Packet(), (self.began, 0), not self.part.size
         flush.time_base, estimate = stream.time_base, (self.container.duration or 0) / av.time_base
         for packet in chain(ffmpeg.packets(self.container), [flush]):
-            if timeline.now > mark[0] + 600:  # silence is small, so a small file may last for weeks
+            if timeline.now > mark[0] + 600:  # silence compresses so well that a small file may last weeks
                 estimate = (timeline.now - mark[0]) * self.part.size / max(self.end - mark[1], 1)
                 mark = timeline.now, self.end
             if estimate > limit - self.began and not counted:
@@ -82,7 +82,7 @@ class Track:
         self.others_time = max(self.others_time, time)
 
     def is_in_next_file(self, packet: Any, frames: list[Any]) -> bool:
-        """If not, the packet becomes the last good one."""
+        """Whether the packet belongs to a file joined after this one. If not, it is noted as the latest."""
         if not frames and self.kind in BARE:  # a tag
             return False
         if (position := packet.pos) is None or position == self.start:

@@ -58,7 +58,7 @@ def activation(config: Mapping[str, Any], key: str) -> Activation:
 
 
 class Loader:
-    """Modules are asked for by their upstream path. With fp8, all but an `encoder` is int8."""
+    """Reads modules by their upstream path. With dtype fp8, an `encoder` is fp8 and all else is int8."""
 
     def __init__(self, ops: Ops, source: Source, encoder: bool = False) -> None:
         self.ops, self.source, self.fp8 = ops, source, encoder and ops.storage == "fp8"
@@ -95,14 +95,11 @@ class Loader:
         """Modules (name, outputs, has a bias) that share an input, as one matrix."""
         xp = self.ops.xp
         weight = xp.concatenate([self.read(f"{name}.weight", rows, inputs) for name, rows, _ in parts])
-        bias = None
-        if any(biased for _, _, biased in parts):
-            bias = xp.concatenate(
-                [
-                    self.vector(f"{name}.bias", rows) if biased else xp.zeros(rows, self.ops.dtype)
-                    for name, rows, biased in parts
-                ]
-            )
+        biases = (
+            self.vector(f"{name}.bias", rows) if biased else xp.zeros(rows, self.ops.dtype)
+            for name, rows, biased in parts
+        )
+        bias = xp.concatenate(list(biases)) if any(biased for _, _, biased in parts) else None
         return self.matrix(weight, bias, "")._replace(parts=tuple((name, rows) for name, rows, _ in parts))
 
     def conv(self, name: str, outputs: int, inputs: int) -> Linear:

@@ -44,10 +44,9 @@ def locate_base(folder: Path, check: Check, cache: str | None) -> Path:
     config, has_weights = adapter_config(folder), bool(shard_names(folder))
     if has_weights and not is_snapshot(folder):
         return folder
+    name, revision = str(config.get("base_model_name_or_path")), config.get("revision") or "main"
     try:
-        base = locate(
-            str(config.get("base_model_name_or_path")), {}, check, cache, config.get("revision") or "main"
-        )
+        base = locate(name, {}, check, cache, revision)
     except CheckpointError as error:
         if has_weights:
             return folder
@@ -93,17 +92,14 @@ class MergedTensors(Tensors):
         if a not in self.adapter:
             return weight
         path = self.adapter[a].name.removeprefix("base_model.model.").rpartition(".lora_")[0]
-        rank, alpha = (
-            self.setting(path, "r", "rank_pattern"),
-            self.setting(path, "lora_alpha", "alpha_pattern"),
-        )
+        rank = self.setting(path, "r", "rank_pattern")
+        alpha = self.setting(path, "lora_alpha", "alpha_pattern")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         outputs, *inputs = shape[::-1] if embedding else shape  # a convolution's inputs are [channels, taps]
         wide = np.float64 if weight.dtype == np.float64 else np.float32  # 16 bits would round the update away
         down = self.take(self.adapter, a, (rank, *inputs)).astype(wide).reshape(rank, -1)
-        up = (
-            self.take(self.adapter, b, (outputs, rank, *[1] * len(inputs[1:]))).astype(wide).reshape(-1, rank)
-        )
+        taps = [1] * len(inputs[1:])
+        up = self.take(self.adapter, b, (outputs, rank, *taps)).astype(wide).reshape(-1, rank)
         merged: NDArray[Any] = (down.T @ (scale * up.T) if embedding else (scale * up) @ down).reshape(shape)
         merged += weight
         return merged

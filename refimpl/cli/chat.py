@@ -59,16 +59,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def clip(path: str) -> dict[str, Any]:
-    from ..audio import SAMPLE_RATE, Recording
+    from ..voxtral.clips import read_samples
     from ..voxtral.model import TRAINED_CONTEXT
 
-    with Recording(path) as recording:
-        minutes, most = len(recording) / SAMPLE_RATE / 60, TRAINED_CONTEXT // 375 / 2
-        if not minutes:
-            raise InputError(f"{path}: the audio is empty")
-        if minutes > most:
-            raise InputError(f"{path}: {minutes:.1f} minutes do not fit in the context, which holds {most:g}")
-        return {"type": "audio", "audio": recording.whole()}
+    return {"type": "audio", "audio": read_samples(path, 16000, TRAINED_CONTEXT)}
 
 
 def typed() -> Iterator[str]:

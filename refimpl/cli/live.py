@@ -35,7 +35,7 @@ class LiveRun(Run):
         else:
             self.plan(inputs, Path(self.folder))
         with Recording(self.interruptible_stdin(), live=True, raw=self.args.raw) as recording:
-            events = salvaged(self.load().events([recording], **self.options))
+            events = with_partial_transcript(self.load().events([recording], **self.options))
             if self.folder is None and self.formats == ("json",):
                 for segment in self.segments(inputs, events, False):
                     print(printable(json.dumps(plain(segment), ensure_ascii=False)), flush=True)
@@ -67,12 +67,15 @@ class LiveRun(Run):
         return SimpleNamespace(name="<stdin>", read=reader.recv)
 
 
-def salvaged(events: Iterator[Event]) -> Iterator[Event]:
+def with_partial_transcript(events: Iterator[Event]) -> Iterator[Event]:
     """A live input cannot be read again, so what came before a failure is saved all the same."""
-    heard: list[Segment] = []
+    done: list[Segment] = []
     for index, event in events:
         yield index, event
         if isinstance(event, Segment):
-            heard.append(event)
-        elif isinstance(event, Exception) and heard:
-            yield index, Transcript("".join(s.text for s in heard), heard, heard[0].language, heard[-1].end)
+            done.append(event)
+        elif isinstance(event, Exception) and done:
+            yield (
+                index,
+                Transcript("".join(s.text for s in done), done, done[0].language, done[-1].end),
+            )

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
-from numbers import Integral
 
-from ..errors import InputError
+from ..checks import whole
 from .typeset import Cue, choose_breaks, make_readable
 from .words import SegmentDict, Timed, checksum, joined_words, label, one_line, text_of, timed_pieces
 
@@ -28,9 +27,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         for name in ("max_line_width", "max_line_count", "max_words_per_line"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-                raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+            if (value := getattr(self, name)) is not None:
+                whole(name, value, 1)
 
 
 def typeset(segments: Iterable[SegmentDict], layout: Layout) -> Iterator[Cue]:

@@ -41,10 +41,8 @@ class Call:
             part = await asyncio.wait_for(self.receive(), STALL)
         except TimeoutError:
             part = {"type": "http.disconnect"}
-        self.received, self.more_body = (
-            self.received + len(part.get("body", b"")),
-            bool(part.get("more_body")),
-        )
+        self.received += len(part.get("body", b""))
+        self.more_body = bool(part.get("more_body"))
         return part
 
     async def run(self, threads: Executor, work: Callable[..., Body], *arguments: Any) -> Body:

@@ -96,12 +96,7 @@ def complete_chat(call: Call, model: Any, given: ChatRequest, seconds: float) ->
     usage["total_tokens"] = sum(usage.values())
     if not given.stream:
         choices = [{"index": 0, "message": reply.message, "finish_reason": reason}]
-        return head | {
-            "object": "chat.completion",
-            "choices": choices,
-            "usage": usage,
-            "warnings": call.warnings,
-        }
+        return dict(head, object="chat.completion", choices=choices, usage=usage, warnings=call.warnings)
     if reply.tool_calls:
         emit({"tool_calls": [{"index": i, **item} for i, item in enumerate(reply.tool_calls)]})
     emit({}, reason, warnings=call.warnings)

@@ -199,7 +199,7 @@ class LongForm:
 
     def events(self, audios: Iterable[object]) -> Generator[Event, None, None]:
         on_gpu, inputs = self.scheduler.ops.on_gpu, dict[int, Input]()
-        recordings = read_ahead(audios, self.sample_rate, gpu_batch=self.batch_size * on_gpu, growing=True)
+        recordings = read_ahead(audios, self.sample_rate, gpu_batch=self.batch_size * on_gpu)
         numbered = enumerate(recordings)
         try:
             with closing(recordings), self.scheduler.client(self.batch_size, self.streaming) as client:

@@ -33,7 +33,7 @@ class Transcriber(Model):
 
     @cached_property
     def detector(self) -> Batched | None:
-        """The VAD, as a need that lacks its item. It is None if the weights cannot be had."""
+        """The VAD, as a `Batched` whose `item` the caller fills in. None if its weights cannot be had."""
         if (detector := vad.load_detector(self.ops, self.cache_dir)) is None:
             return None
         return Batched(partial(speech_probabilities, detector), None, 32 if self.ops.on_gpu else 1)

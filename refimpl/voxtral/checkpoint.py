@@ -118,7 +118,7 @@ def decoder(load: Loader, name: str, text: Config, audio_token: int, tied: bool)
         return Block(attention, mlp, layer)
 
     tied = tied and load.source.tie("lm_head", f"{name}.embed_tokens")
-    # The two largest matrices come first, so that their passing copies are not on top of everything else.
+    # The two largest matrices come first, so that their temporary copies do not raise the peak memory.
     tokens = load.linear(f"{name}.embed_tokens", vocabulary, width)
     head = tokens._replace(name="lm_head") if tied else load.linear("lm_head", vocabulary, width)
     blocks = tuple(block(f"{name}.layers.{i}") for i in range(size(text, "num_hidden_layers")))

@@ -1,6 +1,7 @@
 """A clip's way into a prompt: samples, one mel, chunks of 30 s, and a row for each placeholder."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..audio import Recording
 from ..backend import Ops
+from ..checks import finite
 from ..errors import InputError
 from ..reference import mel, voxtral
 from ..reference.arrays import Array
@@ -31,25 +33,29 @@ def rows_for(w: voxtral.Voxtral, samples: int) -> int:
     return -(-samples // mel.WINDOW_SAMPLES) * w.chunk_rows
 
 
-def read_clip(w: voxtral.Voxtral, audio: Any, rate: int, context: int | None = None) -> Clip:
+def read_clip(w: voxtral.Voxtral, audio: Any, rate: int, context: float = math.inf) -> Clip:
     width = w.projector.second.weight.shape[0]
     if isinstance(audio, np.ndarray) and audio.shape[1:] == (width,) and len(audio) > 8:  # not channels
-        if audio.dtype.kind != "f" or not np.isfinite(audio).all():
-            raise InputError("audio: encoded rows must be finite floating-point numbers")
-        return Clip(audio, len(audio))
+        return Clip(finite("audio", audio), len(audio))
+    samples = read_samples(audio, rate, context, w.chunk_rows)
+    return Clip(samples, rows_for(w, len(samples)))
+
+
+def read_samples(audio: Any, rate: int, context: float, chunk_rows: int = 375) -> Array:
+    """A clip that is empty, or too long for the context, is refused before it is held in memory."""
     # A conversation's next turn reads the same file object again.
     position = audio.tell() if hasattr(audio, "seekable") and not audio.closed and audio.seekable() else None
     with Recording(audio, rate) as recording:
         if position is not None:
             audio.seek(position)
-        if not (rows := rows_for(w, len(recording))):
+        if not (rows := math.ceil(len(recording) / mel.WINDOW_SAMPLES) * chunk_rows):
             raise InputError(f"{recording.name}: the audio is empty")
-        if context is not None and rows >= context:
+        if rows >= context:
             raise InputError(
                 f"{recording.name}: {len(recording) / mel.RATE / 60:.1f} minutes take {rows} tokens, "
                 f"which do not fit in the model's context of {context}"
             )
-        return Clip(recording.whole(), rows)
+        return recording.whole()
 
 
 def mel_chunks(ops: Ops, samples: Array, bins: int) -> Array:  # [N] -> [chunks,3000,bins]

@@ -1,7 +1,6 @@
 """Reads messages as transformers, mistral-common and the OpenAI API write them."""
 
 import base64
-import io
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -12,19 +11,21 @@ from urllib.parse import unquote, urlparse
 from ..errors import InputError
 
 ROLES = ("system", "user", "assistant", "tool")
+AUDIO_KEYS = ("audio", "path", "url", "base64", "input_audio", "audio_url")
+ReadAudio = Callable[[Any, Any], Any]  # takes a clip and its sample rate, or None
 
 
 @dataclass
 class Turn:
     role: str
-    parts: list[Any] = field(default_factory=list)  # texts, and what `hear` made of each clip
+    parts: list[Any] = field(default_factory=list)  # texts, and what `read_audio` made of each clip
     calls: list[dict[str, Any]] = field(default_factory=list)  # an assistant's function calls
     call_id: str = ""  # the call that a tool's turn answers
     prefix: bool = False  # an assistant's opening words, for the model to continue
 
 
-def read_turns(messages: Any, hear: Callable[[Any, Any], Any]) -> list[Turn]:
-    """`hear` takes a clip and its sample rate. Neighbouring messages of one speaker become one turn."""
+def read_turns(messages: Any, read_audio: ReadAudio) -> list[Turn]:
+    """Neighbouring messages of one speaker become one turn."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not messages:
@@ -34,7 +35,7 @@ def read_turns(messages: Any, hear: Callable[[Any, Any], Any]) -> list[Turn]:
         try:
             if turns and turns[-1].prefix:
                 raise InputError("nothing may follow a message with 'prefix'")
-            add_message(turns, fields(message, "a message"), hear)
+            add_message(turns, fields(message, "a message"), read_audio)
         except InputError as error:
             raise InputError(f"message {index}: {error}") from error
     if turns[-1].role == "assistant" and not turns[-1].prefix:
@@ -45,7 +46,7 @@ def read_turns(messages: Any, hear: Callable[[Any, Any], Any]) -> list[Turn]:
     return turns
 
 
-def add_message(turns: list[Turn], message: Mapping[str, Any], hear: Callable[[Any, Any], Any]) -> None:
+def add_message(turns: list[Turn], message: Mapping[str, Any], read_audio: ReadAudio) -> None:
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
         raise InputError(f"role must be one of {', '.join(ROLES)}, not {role!r}")
@@ -60,7 +61,7 @@ def add_message(turns: list[Turn], message: Mapping[str, Any], hear: Callable[[A
             source = audio_of(part)
             if role != "user":
                 raise InputError(f"only the user's messages may hold audio, not the {role}'s")
-            turn.parts.append(hear(source, part.get("sampling_rate", part.get("sample_rate"))))
+            turn.parts.append(read_audio(source, part.get("sampling_rate", part.get("sample_rate"))))
         elif text := string(part, "text"):
             follows_text = turn.parts and isinstance(turn.parts[-1], str)
             turn.parts.append(f"{turn.parts.pop()}\n\n{text}" if follows_text else text)
@@ -85,17 +86,14 @@ def string(record: Mapping[str, Any], key: str) -> str:
 
 
 def audio_of(part: Mapping[str, Any]) -> Any:
-    """A path, a file object or an array."""
+    """A path, bytes, a file object or an array."""
     if part.get("type") not in ("audio", "input_audio", "audio_url"):
         raise InputError(f"content of type {part.get('type')!r} is not supported; use text or audio")
-    keys = [key for key in ("audio", "path", "url", "base64", "input_audio", "audio_url") if key in part]
-    if len(keys := [key for key in keys if part[key] is not None]) != 1:
+    if len(keys := [key for key in AUDIO_KEYS if part.get(key) is not None]) != 1:
         raise InputError("an audio part needs exactly one of 'path', 'audio', 'url' and 'base64'")
     key, value = keys[0], part[keys[0]]
     if isinstance(value, Mapping) and key in ("input_audio", "audio_url"):
         value = value.get("data", value.get("url"))
-    if isinstance(value, bytes) and key != "base64":
-        return io.BytesIO(value)
     if not isinstance(value, str) and key != "base64":
         return value
     value = value.decode("latin-1") if isinstance(value, bytes) else str(value)
@@ -107,7 +105,7 @@ def audio_of(part: Mapping[str, Any]) -> Any:
     if key not in ("base64", "input_audio") and not value.startswith("data:") and not bare:
         return value
     try:
-        return io.BytesIO(base64.b64decode("".join(value.rpartition(",")[2].split()), validate=True))
+        return base64.b64decode("".join(value.rpartition(",")[2].split()), validate=True)
     except ValueError as error:
         raise InputError(f"the audio is not valid base64 ({error})") from error
 
@@ -127,11 +125,5 @@ def read_call(call: Any) -> dict[str, Any]:
 def read_tool(tool: Any) -> dict[str, Any]:
     """The order of the keys is part of the prompt."""
     function = fields(fields(tool, "a tool").get("function"), "a tool's 'function'")
-    return {
-        "type": "function",
-        "function": {
-            "name": string(function, "name"),
-            "description": function.get("description") or "",
-            "parameters": function.get("parameters") or {},
-        },
-    }
+    about = {"description": function.get("description") or "", "parameters": function.get("parameters") or {}}
+    return {"type": "function", "function": {"name": string(function, "name"), **about}}

@@ -35,20 +35,15 @@ def before_tool_calls(tekken: Tekken, tokens: list[int]) -> list[int]:
     return tokens[: tokens.index(marker)] if marker in tokens else tokens
 
 
+def as_openai(call: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+    return {"id": str(call.get("id") or secrets.token_hex(5)[:9]), "type": "function", "function": function}
+
+
 def read_calls(text: str) -> list[dict[str, Any]]:
-    """In the OpenAI API's form. Calls that are cut short or malformed give none."""
+    """Calls that are cut short or malformed give none."""
     try:
-        return [
-            {
-                "id": str(call.get("id") or secrets.token_hex(5)[:9]),
-                "type": "function",
-                "function": {
-                    "name": call["name"],
-                    "arguments": json.dumps(call["arguments"], ensure_ascii=False),
-                },
-            }
-            for call in json.loads(text)
-        ]
+        return [as_openai(call) for call in json.loads(text)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return []
 

@@ -52,8 +52,7 @@ def default_options(
     if (listed := generation.get("suppress_tokens")) is not None:
         if not isinstance(listed, list) or any(type(i) is not int for i in listed):
             raise CheckpointError("generation_config.json: suppress_tokens must be a list of token ids")
-        if set(listed) - {controls.sot, *range(controls.translate, controls.no_timestamps)} != set(
-            tokenizer.symbols
-        ):
+        always = {controls.sot, *range(controls.translate, controls.no_timestamps)}
+        if set(listed) - always != set(tokenizer.symbols):
             options["suppress_tokens"] = tuple(listed)
     return options

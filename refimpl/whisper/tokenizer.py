@@ -108,10 +108,7 @@ def find_controls(folder: Path | None, vocabulary: Vocabulary, size: int) -> Con
             f"implies {controls.no_timestamps}; save the model's own tokenizer beside it"
         )
     for token, i in vocabulary.added.items():
-        if (
-            controls.timestamp_begin <= i < controls.timestamp_end
-            and not token[2:-2].replace(".", "").isdigit()
-        ):
+        if controls.is_timestamp(i) and not token[2:-2].replace(".", "").isdigit():
             raise CheckpointError(f"{folder}: the added token {token!r} has the id of a timestamp, {i}")
     return controls
 

@@ -39,9 +39,17 @@ def started(monkeypatch):
     assert all(process.returncode is not None for process in processes)
 
 
+def samples_of(item):
+    """Or the error, which a file gives only once it is read."""
+    try:
+        return item if isinstance(item, Exception) else item.whole()
+    except InputError as error:
+        return error
+
+
 def outcome(audios, **options):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = [r if isinstance(r, Exception) else r.whole() for r in read_ahead(audios, **options)]
+        found = list(map(samples_of, read_ahead(audios, **options)))
     said = sorted(str(warning.message) for warning in caught if warning.category is UserWarning)
     return [repr(x) if isinstance(x, Exception) else x.tobytes() for x in found], said
 
@@ -54,17 +62,17 @@ def test_read_ahead_keeps_order_and_turns_failures_into_items(long_file, tmp_pat
         with io.BytesIO(encode("wav", PCM[:9], 16000)) as closed_on_next:
             yield closed_on_next
 
-    found = [len(r) if isinstance(r, Recording) else type(r) for r in read_ahead(audios())]
+    found = [type(x) if isinstance(x, Exception) else len(x) for x in map(samples_of, read_ahead(audios()))]
     assert found == [len(PCM), 7, InputError, 5, InputError, 9]
 
 
 def test_read_ahead_is_lazy(tmp_path):
     (tmp_path / "a.wav").write_bytes(encode("wav", PCM[:7], 16000))
     paths = iter([tmp_path / "a.wav"] * 100)
-    recordings = read_ahead(paths, ahead=3)
+    recordings = read_ahead(paths)
     assert len(next(recordings)) == 7
     recordings.close()
-    assert len(list(paths)) == 96
+    assert len(list(paths)) == 95
 
 
 def test_a_gpu_gets_a_batch_of_short_files_ready_but_only_a_few_long_ones(long_file, tmp_path):
@@ -135,7 +143,8 @@ def test_a_script_with_no_main_guard_runs_once(long_file, tmp_path):
 
 def test_closing_early_ends_the_workers(started, long_file):
     recordings = read_ahead([long_file] * 9, gpu_batch=32)
-    next(recordings).close()
+    with next(recordings) as first:
+        first.wait()
     recordings.close()
     assert started
 

@@ -68,7 +68,7 @@ def held(monkeypatch):
 
 
 def test_the_start_can_be_read_before_the_end_is_decoded(long_file, held):
-    [recording] = read_ahead([long_file], growing=True)
+    [recording] = read_ahead([long_file])
     assert np.array_equal(recording.read(0, 16000), PCM[:16000] / 32768)
     assert recording.wait(timeout=0) == recording.available < len(PCM)
     assert not recording.ended and not recording.live

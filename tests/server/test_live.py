@@ -13,7 +13,7 @@ from media import encode
 
 from refimpl.audio import read
 from refimpl.cli import main
-from refimpl.cli.live import salvaged
+from refimpl.cli.live import with_partial_transcript
 from refimpl.transcript import Segment
 
 
@@ -74,7 +74,7 @@ def test_sigterm_saves_the_file(said, tmp_path):
 
 def test_what_came_before_a_failure_is_kept():
     segment, error = Segment(0, 0, 1.0, 2.0, " Hello.", [], 0.0, 0.0, 0.0, 0.0), OSError()
-    *events, (_, result) = salvaged(iter([(0, segment), (0, error)]))
+    *events, (_, result) = with_partial_transcript(iter([(0, segment), (0, error)]))
     assert events == [(0, segment), (0, error)] and (result.text, result.duration) == (" Hello.", 2.0)
 
 

@@ -190,7 +190,7 @@ def test_the_command_refuses_before_it_loads(command, tmp_path, monkeypatch):
     soundfile.write(empty := tmp_path / "empty.wav", np.zeros(0), 16000)
     soundfile.write(long := tmp_path / "long.wav", np.zeros(44 * 60 * 1000, "int16"), 1000)
     for arguments, cause in [
-        ([long], "long.wav: 44.0 minutes do not fit"),
+        ([long], "long.wav: 44.0 minutes take 33000 tokens, which do not fit"),
         ([], "nothing to answer"),
         ([empty], "empty.wav"),
         (["a.wav", "--system", "S"], "no system prompt with audio"),
