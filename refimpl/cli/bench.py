@@ -37,13 +37,10 @@ def run(args: argparse.Namespace) -> None:
     tokens = None if args.tokens is None else whole("--tokens", args.tokens, 2)
     start = time.perf_counter()
     model = load_model(args) if args.model else load_random(args.random, args.backend, args.dtype)
-    report = {
-        "model": args.model or f"{args.random} (random weights)",
-        "load_seconds": time.perf_counter() - start,
-    }
+    name = args.model or f"{args.random} (random weights)"
+    report = {"model": name, "load_seconds": time.perf_counter() - start}
     bench = family_module(model.family, "bench")
     report |= {"batch": batch, "tokens": tokens or bench.TOKENS, "repeats": repeats}
     report |= bench.measure(model, batch, tokens or bench.TOKENS, repeats) | model.ops.describe()
-    print(
-        json.dumps({key: round(v, 4) if isinstance(v, float) else v for key, v in report.items()}, indent=2)
-    )
+    rounded = {key: round(value, 4) if isinstance(value, float) else value for key, value in report.items()}
+    print(json.dumps(rounded, indent=2))

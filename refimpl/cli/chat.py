@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..output import printable
-from .common import SAMPLING, add_model_arguments, add_sampling_arguments, load_model, note
+from .common import SAMPLING, add_model_arguments, add_sampling_arguments, given, load_model, note
 
 EXAMPLES = """  refimpl chat meeting.mp3 -p "What was decided?"
   refimpl chat a.wav b.wav -p "Is this one speaker?" -p "Why?"
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     # All that can be refused is refused before gigabytes are loaded.
     if args.system is not None and args.audio:
         raise InputError("Voxtral takes no system prompt with audio; put its text in --prompt")
-    options = {name: getattr(args, name) for name in SAMPLING if getattr(args, name) is not None}
+    options = given(args, *SAMPLING)
     number("temperature", options.get("temperature", 0), 0)
     number("top_p", options.get("top_p", 0), 0, 1)
     for name, least in (("max_new_tokens", 1), ("top_k", 1), ("seed", 0)):

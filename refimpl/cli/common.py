@@ -86,7 +86,7 @@ def add_window_arguments(parser: argparse.ArgumentParser) -> None:
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Those of `names` and of the window flags that were given. The model has its own defaults."""
     names += ("window", "hop", "progress")
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def check_output(

@@ -104,13 +104,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = parser.add_argument_group("output")
     add(output, "output_format", (*FORMATS, "all"), "default: txt", "-f")
     add(output, "output_dir", str, "a folder, or one file such as film.srt (default: standard output)", "-o")
-    groups = [
-        (output, OUTPUT),
-        (parser.add_argument_group("subtitles"), LAYOUT),
-        (parser.add_argument_group("decoding"), DECODING | OTHER),
-        (parser.add_argument_group("Voxtral only"), VOXTRAL),
-    ]
-    for group, flags in groups:
+    groups = [output, *map(parser.add_argument_group, ("subtitles", "decoding", "Voxtral only"))]
+    for group, flags in zip(groups, (OUTPUT, LAYOUT, DECODING | OTHER, VOXTRAL)):
         for name, (kind, summary) in flags.items():
             add(group, name, kind, summary)
     parser.add_argument("--no-vad", "--no_vad", dest="vad", action="store_false", default=argparse.SUPPRESS)
