@@ -3,7 +3,8 @@
 import json
 import os
 import re
-import stat
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,14 +39,14 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.exists() and not target.is_file():  # /dev/stdout or a pipe must not be replaced
         yield Path(path)
         return
-    partial = target.with_name(f".{os.urandom(6).hex()}.partial")
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         partial.touch(exist_ok=False)
-        mode = (target if target.exists() else partial).stat().st_mode  # a writer may replace the file
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.chmod(stat.S_IMODE(mode))
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
         if error.filename not in (None, str(partial)):
