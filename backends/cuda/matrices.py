@@ -11,6 +11,7 @@ ACTS = {None: 0, "gelu": 1, "relu": 2, "silu": 3, "swiglu": 4}  # as in common.c
 NORMS = {type(None): 0, LayerNorm: 1, RMSNorm: 2}
 GEMV_ROWS = 32  # more go to cuBLAS
 GEMV_ROWS_INT8 = 128  # which needs the matrix widened first
+HOPPER_ROWS = 512  # with more, and an activation, Hopper has a matmul of our own
 WIDEST_NORM = 8192
 
 
@@ -81,8 +82,7 @@ class MatrixOps(KernelOps):
         pitch = ceil_div(height, 8) * 8 if dtype == self.wide else height
         y = self.xp.empty((*x.shape[:-1], pitch), dtype)[..., :height]
         weight = self.gather_rows(None, (height,), w, None) if int8 else w.weight
-        busy = rows * outputs >= 128 * 256 * self.device.processors
-        if act not in (None, "swiglu") and self.on_hopper and busy and self.mm:
+        if act not in (None, "swiglu") and self.on_hopper and rows > HOPPER_ROWS and self.mm:
             return self.hopper_matmul(x, weight, w.bias, act, y)
         self.device.matmul(x, weight, w.bias, residual, y)
         return self.activated(y, act)
@@ -99,7 +99,8 @@ class MatrixOps(KernelOps):
             SHARED=209 << 10,
         )  # fmt: skip
         launch(
-            (device.processors, 1, 1), 384, x=device.tensor_map(x.reshape(1, -1, 1, inputs), 128, panel),
+            (device.processors // cluster * cluster, 1, 1), 384,
+            x=device.tensor_map(x.reshape(1, -1, 1, inputs), 128, panel),
             weight=device.tensor_map(weight.reshape(1, -1, 1, inputs), 256 // cluster, panel),
             bias=bias, y=y, rows=x.size // inputs, outputs=outputs, inputs=inputs,
         )  # fmt: skip

@@ -33,6 +33,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("fused_linear", {"length": 1, "width": 2336, "outputs": 75, "act": None, "residual": True}),
     ("fused_linear", {"length": 30, "width": 96, "act": "relu"}),
     ("fused_linear", {"length": 70, "width": 200, "outputs": 75, "act": None, "residual": True}),
+    ("fused_linear", {"length": 530, "width": 200, "outputs": 264, "act": "gelu"}),
     ("norm_linear", {"length": 5, "width": 1280, "shift": True, "act": "gelu"}),
     ("norm_linear", {"length": 11, "width": 576, "shift": False, "act": "swiglu"}),
     ("norm_linear", {"length": 2, "width": 4096, "shift": False, "act": "silu", "storage": "int8"}),
@@ -41,6 +42,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     *(("logits", {"length": rows}) for rows in (3, 40)),
     *(("conv1d", {"length": 45, "width": 80, "outputs": 64, "stride": n, "act": "gelu"}) for n in (1, 2)),
     ("cross_attention", {"length": 150, "keys": 200}),
+    ("cross_attention", {"length": 40, "keys": 200}),
     ("cross_attention", {"length": 3, "keys": 1500, "key_heads": 1}),
     ("attend_to_encoder", {"length": 1, "keys": 40, "heads": 20}),
     ("attend_to_encoder", {"length": 3, "keys": 200, "heads": 6, "storage": "int8"}),
@@ -55,7 +57,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("next_token", {"num_candidates": 0}),
     ("next_token", {"num_candidates": 3, "timestamps": True}),
     ("next_token", {"top_k": 20, "top_p": 0.6}),
-    ("capture_graph", {}),
+    *((op, {}) for op in ("token_frames", "copy_kv", "capture_graph")),
 ]
 FP8_CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("round_to_fp8", {"length": 17, "width": 160, "std": 300}),
@@ -73,6 +75,13 @@ def title(op: str, pinned: dict[str, Any]) -> str:
 
 
 def case_for(ops: Ops, op: str, **pinned: Any) -> Case:
+    rng = np.random.default_rng(0)
+    if op == "token_frames":
+        sizes = np.array([(40, 300), (1, 1), (2, 1), (1, 9), (33, 7), (17, 299)])
+        return Case(attention=rng.random((len(sizes), 40, 300), np.float32) ** 8, sizes=sizes)
+    if op == "copy_kv":
+        values = rng.standard_normal((3, 2, 6, 40, 2, 80)).astype(ops.dtype)
+        return Case(values=values, copies=[(0, 1, 0, 40), (0, 2, 7, 8), (4, 3, 5, 33), (4, 5, 9, 9)])
     builder = "linear" if op == "capture_graph" else op
     return draw(builder, ops.dtype.name, 0, **{**DEFAULTS.get(op, {}), **pinned})
 

@@ -187,6 +187,17 @@ class Plain:
             found = ops.next_token(Plain(ops).exact(logits), unpack(state), rules, masks, num_candidates)
             return step_results(unpack(ops.to_numpy(state)), found and tuple(map(ops.to_numpy, found)))
 
+    def token_frames(self, attention: Array, sizes: Array) -> Array:
+        with self.ops.active():
+            return self.ops.to_numpy(self.ops.token_frames(self.exact(attention), sizes))
+
+    @on_backend
+    def copy_kv(self, values: Array, copies: list[tuple[int, int, int, int]]) -> Array:
+        cache = self.ops.new_cache(len(values), *values.shape[2:])
+        cache[...] = self.put(values)
+        self.ops.copy_kv(cache, copies)
+        return cache
+
     @on_backend
     def capture_graph(self, x: Array, weight: Array, bias: Array) -> Array:
         """A replayed graph must follow its input, and keep its temporaries from later allocations."""

@@ -115,6 +115,25 @@ def test_a_failure_touches_no_other_request(gpt):
             task.result()
 
 
+def test_later_passes_start_before_an_earlier_ones_answers_are_waited_for(gpt, monkeypatch):
+    monkeypatch.setattr(gpt.ops, "passes_in_flight", 3)
+    log = []
+
+    def halve(items):
+        log.append(items)
+        return (log.append(item) or 1 / item for item in items)
+
+    def need(item):
+        return (yield Batched(halve, item, 2))
+
+    with gpt.scheduler.client(5) as client:
+        *tasks, zero, last = (client.submit(need(item)) for item in (1, 2, 4, 0, 5))
+        assert [finish(client, task) for task in [*tasks, last]] == [1, 0.5, 0.25, 0.2]
+    assert log[:4] == [[1, 2], [4, 0], 1, 2]  # the last item waits, since its pass would not be full
+    with pytest.raises(ZeroDivisionError):
+        zero.result()
+
+
 def test_one_callers_ctrl_c_does_not_fail_the_others(gpt, monkeypatch):
     expected, collect, calls = [alone(gpt, request) for request in MIXED], Batch.collect, []
 

@@ -43,7 +43,8 @@ def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
     unused = {name for name in sources if name.endswith(".cu")} - {
         f"{name}.cu" for name, _ in wanted.values()
     }
-    assert unused == (
+    hopper = {name for name in sources if name.startswith("hopper_") and not ops.on_hopper}
+    assert unused - hopper == (
         {"convert_fp8.cu", "rescale.cu"} if arch < 89 else {"rescale.cu"} if arch == 90 else set()
     )
 

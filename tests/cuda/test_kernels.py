@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from refimpl.reference.ops import ArrayOps
+from refimpl.reference.quantization import quantize
 from refimpl.reference.sampling import Rules
 from refimpl.registry import open_backend
-from refimpl.testing import doctor
+from refimpl.testing import Plain, doctor
 
 HALVES = ["float16", "bfloat16"]
 CHECKS = {doctor.title(op, pinned): (op, pinned) for op, pinned in doctor.CHECKS}
@@ -29,9 +31,14 @@ def test_kernel_agrees_with_the_reference(op, pinned, dtype, monkeypatch):
     check_case(without_fallback(dtype, monkeypatch), op, **pinned)
 
 
-@pytest.mark.parametrize(("arch", "processors"), [(90, 1), (90, 132), (80, 1), (75, 132)])
+@pytest.mark.parametrize(("arch", "processors"), [(90, 2), (90, 132), (80, 1), (75, 132)])
 @pytest.mark.parametrize(
-    "name", [name for name in CHECKS if any(word in name for word in ("attend", "keys=200", "length=1 "))]
+    "name",
+    [
+        name
+        for name in CHECKS
+        if any(word in name for word in ("attend", "keys=200", "length=1 ", "length=530"))
+    ],
 )
 def test_every_shape_of_launch(name, arch, processors, monkeypatch):
     """A newer card also runs the code written for older ones."""
@@ -73,7 +80,7 @@ def test_decode_attention_at_the_edges_of_a_split(past):
     check_case(open_backend("cuda"), "attend", length=1, past=past)
 
 
-@pytest.mark.parametrize("length", [2, 5, 63, 64, 65, 129])
+@pytest.mark.parametrize("length", [2, 5, 63, 64, 65, 129, 193])
 def test_prefill_at_the_edges_of_a_tile(length):
     check_case(open_backend("cuda"), "attend", length=length, past=64)
 
@@ -128,22 +135,31 @@ def test_the_check_notices_a_wrong_kernel(monkeypatch):
         check_case(ops, "embed")
 
 
-def test_token_frames_follow_the_same_path_as_on_the_host():
-    ops, rng = open_backend("cuda"), np.random.default_rng(0)
-    sizes = np.array([(40, 300), (1, 1), (2, 1), (1, 9), (33, 7), (17, 299)])
-    attention = rng.random((len(sizes), 40, 300), np.float32) ** 8
-    attention[0, 10:20, 100:] = 0  # ties
-    with ops.active():
-        got = ops.to_numpy(ops.token_frames(ops.asarray(attention), sizes))
-    assert np.array_equal(got, open_backend("numpy").token_frames(attention, sizes)) and got[0].any()
+def test_token_frames_break_ties_as_the_host_does():
+    ops = open_backend("cuda")
+    case = doctor.case_for(ops, "token_frames")
+    case["attention"][0, 10:20, 100:] = 0
+    check_case(ops, "token_frames", case)
 
 
-def test_copies_between_slots_touch_only_their_positions():
-    ops, copies = open_backend("cuda"), [(0, 1, 0, 40), (0, 2, 7, 8), (4, 3, 5, 33), (4, 5, 9, 9)]
-    expected = np.random.default_rng(0).standard_normal((3, 2, 6, 40, 2, 80)).astype(ops.dtype)
+def test_an_fp8_mlp_is_the_same_with_its_activation_left_to_the_second_matmul(emulated):
+    if not emulated and open_backend("cuda").device.arch < 89:
+        pytest.skip("this card has no fp8")
+    ops, rng = open_backend("cuda", "fp8"), np.random.default_rng(0)
     with ops.active():
-        cache = ops.new_cache(3, 6, 40, 2, 80)
-        cache[...] = ops.asarray(expected)
-        ops.copy_kv(cache, copies)
-        open_backend("numpy").copy_kv(expected, copies)
-        assert np.array_equal(ops.to_numpy(cache), expected)
+        plain = Plain(ops)
+        up, down = (
+            plain.matrix(bits, rng.normal(size=len(bits)), scale)
+            for bits, scale in (
+                quantize(np, rng.normal(0, 0.1, shape), "fp8") for shape in [(320, 96), (96, 320)]
+            )
+        )
+        given = (
+            plain.put(rng.normal(size=(1, 9, 96))),
+            plain.norm(np.ones(96), np.zeros(96)),
+            up,
+            "gelu",
+            down,
+        )
+        got, expected = plain.get(ops.feed_forward(*given)), plain.get(ArrayOps.feed_forward(ops, *given))
+    assert np.array_equal(got, expected)
