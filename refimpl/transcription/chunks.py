@@ -3,7 +3,7 @@
 Time is counted in the mel's frames, 100 to the second.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -14,18 +14,26 @@ from ..reference.arrays import Array
 from ..reference.mel import HOP, RATE
 
 SPEECH = 0.4  # the VAD's probability above which a frame is decoded
-ONSET, ISOLATED = 0.75, 200  # but a sound with this many frames of pause on each side must pass the onset
+ONSET = 0.75  # but each sound must pass this somewhere
 SURE_SPEECH = 0.9  # music and room sound rarely reach this
 LONG_PAUSE = 100  # frames; a longer pause is taken out,
 PADDING = 30  # except for this many frames on each side
 SHORT_PAUSE = 20  # frames; a shorter one is a consonant
 PHRASE = 600  # frames that a phrase lasts at most
+WINDOW_COST = 100  # of one more encoder pass, on the scale of `Chunk.cut_costs`
 
 
 def smooth(curve: Array, width: int) -> Array:
     """The mean of `width` frames around each one."""
     sums = np.cumsum(np.pad(curve, (width // 2 + 1, (width - 1) // 2), "edge"), dtype=np.float64)
     return (sums[width:] - sums[:-width]) / width
+
+
+def moving_max(curve: Array, width: int) -> Array:
+    """The largest value within `width` frames around each one. It looks at 41 of them."""
+    step = width // 40
+    peaks = np.lib.stride_tricks.sliding_window_view(np.pad(curve[::step], 20, "edge"), 41).max(axis=1)
+    return peaks.repeat(step)[: len(curve)]
 
 
 def runs(mask: Array, shortest: int = 1) -> list[tuple[int, int]]:
@@ -71,14 +79,13 @@ class Chunk:
         return int(self.frames[start]) / 100, end
 
     def without_long_pauses(self) -> "Chunk":
-        """And without faint, isolated sounds. The last sound stays, since it may not have ended."""
-        keep = np.ones(len(self), bool)
-        for start, stop in runs(self.speech <= SPEECH, LONG_PAUSE):
+        """A sound that never reaches the onset counts as pause, unless it is last and may still reach it."""
+        pause, keep = np.ones(len(self), bool), np.ones(len(self), bool)
+        for start, stop in runs(self.speech > SPEECH):
+            pause[start:stop] = stop < len(self) and self.speech[start:stop].max() <= ONSET
+        for start, stop in runs(pause, LONG_PAUSE):
             keep[start + PADDING : stop - PADDING] = False
-        rest, keep = self[keep], keep[keep]
-        for start, stop in pairwise([0, *np.flatnonzero(np.diff(rest.frames) > ISOLATED) + 1]):
-            keep[start:stop] = rest.speech[start:stop].max() > ONSET
-        return rest[keep]
+        return replace(self, speech=np.where(pause, np.minimum(self.speech, SPEECH), self.speech))[keep]
 
     def trimmed(self) -> "Chunk":
         """From the first speech to the last, with padding. It is empty if there is none."""
@@ -87,34 +94,46 @@ class Chunk:
         found = np.flatnonzero(self.speech > SPEECH)
         return self[max(found[0] - PADDING, 0) : found[-1] + 1 + PADDING]
 
-    def best_pause(self, first: int, last: int, toll: Array | float = 0.0) -> int:
-        """The best place to cut from `first` to `last`. A clear pause is worth a `toll` of about 50."""
-        margin = min(first, 50)
-        near = self[first - margin : last + 50]
-        level = np.maximum(near.decibels, near.decibels.max() - 50)  # digital silence is no better a pause
+    @cached_property
+    def cut_costs(self) -> Array:
+        """The harm of a cut at each frame: about 0 in a clear pause, and 60 in a loud vowel."""
+        level = np.maximum(self.decibels, self.decibels.max() - 50)  # digital silence is no better a pause
         level = (smooth(level, 15) + smooth(level, 40)) / 2
-        cost = 45 * level / max(np.ptp(level), 1) + 20 * smooth(near.speech, 20)  # noise makes pauses shallow
-        return first + int(np.argmin(cost[margin : margin + last - first + 1] + toll))
+        low, high = -moving_max(-level, 1000), moving_max(level, 1000)  # noise makes pauses shallow
+        return 45 * (level - low) / np.maximum(high - low, 1) + 20 * smooth(self.speech, 20)
+
+    def best_pause(self, first: int, last: int) -> int:
+        return first + int(self.cut_costs[first : last + 1].argmin())
 
     def cut(self, longest: int, ended: bool) -> tuple[list["Chunk"], "Chunk"]:
-        """Nearly full chunks that end at pauses, and the rest. Unless it has `ended`, more frames follow."""
-        chunks, rest = [], self
-        while (length := len(rest.trimmed())) > longest:
-            rest = rest[max(int(np.argmax(rest.speech > SPEECH)) - PADDING, 0) :]
-            first, last = longest // 2, min(longest, length - longest // 4) if ended else longest
-            # An early cut wastes part of a window. At the end it is known how much room is left over anyway.
-            early, spare = longest - np.arange(first, last + 1), -length % longest if ended else 0
-            wasted = np.maximum(early - spare / (2 * ((length - 1) // longest) - 1), 0) / 100
-            at = rest.best_pause(first, last, 4 * wasted + (wasted / 2) ** 3 + 15 * (early > spare))
-            chunks.append(rest[:at].trimmed())
-            rest = rest[at:]
-        return chunks, rest
+        """Nearly full chunks that end at pauses, and the rest. Unless it has `ended`, more frames follow.
+
+        The cuts are a shortest path through the best place of each half second. Each also costs a window.
+        """
+        if len(self.trimmed()) <= longest:
+            return [], self
+        first, last = np.flatnonzero(self.speech > SPEECH)[[0, -1]]
+        start, stop = max(first - PADDING, 0), min(last + 1 + PADDING, len(self))
+        steps = np.arange(start, stop, 50)
+        places = np.array([start, *(self.best_pause(a, b - 1) for a, b in pairwise(steps[1:]))])
+        totals, following = self.cut_costs[places] + WINDOW_COST, {}
+        for i, reach in reversed(list(enumerate(places.searchsorted(places + longest, "right")))):
+            if (left := stop - places[i]) > longest:
+                following[i] = i + 1 + totals[i + 1 : reach].argmin()
+                totals[i] += totals[following[i]]
+            elif ended:  # a short last chunk is heard badly
+                totals[i] += WINDOW_COST * max(1 / 4 - left / longest, 0)
+            else:
+                totals[i] += WINDOW_COST * left / longest
+        chunks, i = [], 0
+        while i in following:
+            chunks.append(self[places[i] : places[i := following[i]]].trimmed())
+        return chunks, self[places[i] :]
 
     @cached_property
     def quiet(self) -> Array:
         """The frames in pauses. The VAD bridges short ones, so these are found by their loudness."""
-        loudest = np.lib.stride_tricks.sliding_window_view(np.pad(self.decibels[::5], 20, "edge"), 41).max(1)
-        return (self.speech <= SPEECH) | (smooth(self.decibels, 5) < loudest.repeat(5)[: len(self)] - 30)
+        return (self.speech <= SPEECH) | (smooth(self.decibels, 5) < moving_max(self.decibels, 200) - 30)
 
     @cached_property
     def phrases(self) -> list[tuple[int, int]]:

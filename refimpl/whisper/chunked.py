@@ -4,6 +4,7 @@ The alignment shows which phrases got no words, and which got the same words as 
 skips speech and cannot count repetitions, so those phrases are decoded again by themselves.
 """
 
+import math
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class Chunked(Transcription):
         self.decoding, self.options, self.has_vad = decoding, decoding.options, has_vad
         conditioned = self.options.condition_on_previous_text
         self.serial = live if conditioned is None else conditioned
-        self.heard = np.zeros(len(decoding.controls.languages))  # each language's weight so far
+        self.heard = np.zeros(len(decoding.controls.languages), int)  # frames of each language so far
         self.mixed: set[int] = set()  # the languages that have been found to share a chunk
         self.history: dict[int | None, list[int]] = {}  # by channel
 
@@ -72,7 +73,8 @@ class Chunked(Transcription):
         else:
             p = yield from language.detect(decoding, chunk, encoded)
             if at := (yield from language.find_change(decoding, chunk, encoded, p, self.mixed)):
-                return (yield from self.segments(chunk[:at])) + (yield from self.segments(chunk[at:]))
+                short, long = sorted([chunk[:at], chunk[at:]], key=len)  # the long one shows what is usual
+                return (yield from self.segments(long)) + (yield from self.segments(short))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
         if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []
@@ -85,15 +87,24 @@ class Chunked(Transcription):
     def decode_likeliest(
         self, chunk: Chunk, encoded: Array, p: Array, history: Sequence[int]
     ) -> Work[DecodingResult]:
-        """Decode in each language that is a candidate, and keep the best text that is not a loop."""
-        bonuses, results = language.candidates(chunk, p, self.heard), []
-        for i, bonus in bonuses.items():
+        """Decode in each language that is a candidate, and keep the best text that is not a loop.
+
+        A clear detection counts for the other chunks meanwhile. So a chunk in a recording's first batch
+        learns the usual language from those beside it, and may then have one more candidate.
+        """
+        results, vote = dict[int, DecodingResult](), len(chunk) * (p > language.CLEAR)
+        while (bonuses := language.candidates(chunk, p, self.heard)).keys() - results:
+            i = next(i for i in bonuses if i not in results)
             usual = i == self.heard.argmax() or not self.heard.any()
-            result = yield from self.decode(chunk, encoded, CODES[i], history if usual else ())
-            results.append((not result.repetitive(self.options), result.avg_logprob + bonus, i, result))
-        *_, index, result = max(results)
-        self.heard[index] += len(chunk) * p[index]
-        return result
+            self.heard += vote
+            results[i] = yield from self.decode(chunk, encoded, CODES[i], history if usual else ())
+            self.heard -= vote
+        best = max(
+            bonuses,
+            key=lambda i: (not results[i].repetitive(self.options), results[i].avg_logprob + bonuses[i]),
+        )
+        self.heard[best] += math.ceil(len(chunk) * p[best])
+        return results[best]
 
     def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""

@@ -11,7 +11,7 @@ from ..transcription.chunks import SPEECH, Chunk
 from ..transcription.longform import Transcription
 from .decoding import Decoding
 
-CLEAR = 0.8  # a probability that settles a language
+CLEAR, RULED_OUT = 0.8, 0.01  # probabilities that settle a language, for and against
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
 UNMIXED = 0.97  # a chunk that is this sure of its language seldom has another in it
 PHRASE_STATES = 150  # encoder states that stand for a phrase
@@ -30,14 +30,15 @@ def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[Array]:
 def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
     """The languages to decode a chunk in, each with a bonus to add to its text's mean log-probability.
 
-    `heard` weighs the recording's languages so far. A new one needs enough speech, and the better text.
+    `heard` weighs the recording's languages so far. A new one needs enough speech, a clear detection
+    and the better text.
     """
-    known, first = heard > 0, int(p.argmax())
+    known, first, usual = heard > 0, int(p.argmax()), int((p * heard).argmax())
     odds = np.where(np.arange(len(p)) == first, 0, p * np.where(known, 10, 1))
     if known.any() and (chunk.speech > SPEECH).sum() < NEW:
-        rivals = [int((p * heard).argmax())]
+        rivals = [usual]
     elif known.any() and not known[first]:
-        rivals = [first, int((p * heard).argmax())]
+        rivals = [first, usual] if p[first] > CLEAR or p[usual] < RULED_OUT else [usual]
     else:
         rivals = [first, int(odds.argmax())] if odds.max() > 1 - CLEAR else [first]
     # A known language has a head start on a short chunk. A rival that is far behind is not worth decoding.
@@ -77,12 +78,12 @@ def find_change(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, mixe
     if p[first] > UNMIXED and first not in mixed:
         return 0
     foreign = yield from foreign_frames(decoding, chunk, encoded, p)
-    if foreign.any() and first not in mixed:
+    if foreign.sum() >= NEW and first not in mixed:
         odds = yield from detect(decoding, chunk[foreign], (yield from decoding.encode(chunk[foreign])))
         if odds.max() > CLEAR and odds.argmax() != first:
             mixed |= {first, int(odds.argmax())}
     if foreign.any() and first in mixed:
-        return chunk.best_pause(1, len(chunk) - 1, np.where(np.diff(foreign), 0, np.inf))
+        return int(min(np.flatnonzero(np.diff(foreign)) + 1, key=lambda at: chunk.cut_costs[at]))
     if {first, second} <= mixed and p[second] > 1 - UNMIXED and len(chunk) > 4 * ENOUGH:
         return chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)  # no phrase showed where
     return 0
