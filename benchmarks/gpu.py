@@ -24,6 +24,7 @@ TORCH, TUNED = ([sys.executable, str(PEERS / name)] for name in ("torch_gpu.py",
 MODELS = ["turbo", "large-v3", "voxtral-mini", "auristream-100m", "auristream-1b"]
 CROSS_KV = {"default": {}, "cached": {"cross_kv_layer_bytes": None}, "none": {"cross_kv_layer_bytes": 0}}
 TRANSFORMERS_BATCH = 32  # a larger one would not fit beside the others that are waiting for the card
+TUNED_BATCH = 128  # large-v3 does not fit at twice this, so it stands for any larger batch
 COLD = """
 import sys, refimpl
 from refimpl import bench
@@ -53,7 +54,9 @@ def runs(size, args):
     dtypes, family = [None, *args.dtypes], Run(size, 1, 1).family
     if family == "whisper":
         lengths = args.tokens if size == "large-v3" else args.tokens[:1]
-        shapes = [(batch, n) for batch in args.batches for n in (lengths if batch > 1 else lengths[:1])]
+        shapes = [(batch, lengths[0]) for batch in args.batches] + [
+            (max(args.batches), n) for n in lengths[1:]
+        ]
         return [
             Run(size, *shape, dtype, form) for shape in shapes for dtype in dtypes for form in args.cross_kv
         ]
@@ -70,7 +73,8 @@ def measure(run, backend):
     model = load_random(run.size, backend, run.dtype)
     vars(model.ops).update(CROSS_KV[run.cross_kv])
     if run.clip == 30:
-        result = family_module(model.family, "bench").measure(model, run.batch, run.tokens, 3)
+        repeats = 3 if run.batch < TUNED_BATCH else 1  # a run of seconds varies little
+        result = family_module(model.family, "bench").measure(model, run.batch, run.tokens, repeats)
     else:
         prompt, audio = (
             [1, 3, 25, *[24] * (375 * run.clip // 30), 4, 34],
@@ -121,7 +125,12 @@ def peers(work, args):
         counts.setdefault(run.batch, {})[run.tokens] = None
     groups = []
     if "tuned" in args.peers and first.family == "whisper":
-        groups.append({batch: [*TUNED, first.size, batch, *tokens] for batch, tokens in counts.items()})
+        groups.append(
+            {
+                batch: [*TUNED, first.size, min(batch, TUNED_BATCH), *tokens]
+                for batch, tokens in counts.items()
+            }
+        )
     if "transformers" in args.peers and (args.auristream or first.family != "auristream"):
         fitting = [batch for batch in counts if batch <= TRANSFORMERS_BATCH]
         groups.append(
@@ -168,7 +177,10 @@ def rows(run, result, theirs, ceiling):
         unit, amount = ("windows/s", run.batch) if run.tokens == 64 else ("x real time", 30 * run.batch)
         modelled = run.family == "whisper" and not run.dtype
         share = whisper_floor(run, ceiling) / result["seconds"] if modelled else None
-        yield row(work, unit, result, amount / result["seconds"], others(lambda t: amount / t[count]), share)
+        their_amount = amount * min(TUNED_BATCH / run.batch, 1)
+        yield row(
+            work, unit, result, amount / result["seconds"], others(lambda t: their_amount / t[count]), share
+        )
         return
     if run.family == "voxtral":
         weights, head, cache, prompt = 30 * 106_954_752, 131072 * 3072, 30 * 2048, 375 * run.clip // 30 + 5
@@ -231,9 +243,13 @@ def show(items):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="*", default=MODELS, choices=published_sizes())
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 128])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256])
     parser.add_argument(
-        "--tokens", nargs="+", type=int, default=[100, 64], help="large-v3 alone runs them all"
+        "--tokens",
+        nargs="+",
+        type=int,
+        default=[100, 64],
+        help="the later ones are for large-v3 at the largest batch",
     )
     parser.add_argument("--dtypes", nargs="*", default=["fp8"], help="to run besides 16 bits")
     parser.add_argument("--cross-kv", nargs="+", default=["default"], choices=CROSS_KV, help="forms to time")

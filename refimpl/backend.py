@@ -34,6 +34,7 @@ class Ops(ArrayOps):
     xp: Any = np  # backends use their own module's functions too, beyond the standard
     on_gpu = False
     steps_per_sync = 1  # decode steps between looks at which rows have finished
+    beam_steps_per_sync = 1  # the same in a beam search; more need `advance_beams`
     encoder_batch_size = 1  # 30 s windows in an encoder pass
     passes_in_flight = 1  # that are started before the first one's results are waited for
     full_batch_rows = 32  # enough to keep the hardware busy in a decode step
@@ -108,6 +109,14 @@ class Ops(ArrayOps):
             if new is not old:
                 old[...] = new
         return self.beam_candidates(logprobs, num_candidates) if num_candidates else None
+
+    def advance_beams(
+        self, rows: Rows, searches: Array, candidates: tuple[Array, Array], stop: Array, cache: Array
+    ) -> None:
+        """A backend may take any step of a search in which no hypothesis ends. The host takes the others.
+
+        `searches` is [N,3]: each one's first row, its beams, and its rows with any padding after them.
+        """
 
     def token_frames(self, attention: Array, sizes: Array) -> Array:  # [B,T,S], [B,2] -> [B,T]
         """`dtw.token_frames` of each text. `sizes`, on the host, has its real rows and columns."""

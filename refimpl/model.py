@@ -227,7 +227,7 @@ class Model:
         if batch_size is not None:
             return min(wanted, whole("batch_size", batch_size, 1))
         each = self.net.cache_bytes(self.ops, length, rows)
-        most = min(max(self.ops.full_batch_rows // rows, Ops.full_batch_rows), MAX_BATCH_SIZE)
+        most = min(max(self.ops.full_batch_rows // min(rows, 2), Ops.full_batch_rows), MAX_BATCH_SIZE)
         return max(min(wanted, most, self.scheduler.spare_memory() // each), 1)
 
     def run(

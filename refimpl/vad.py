@@ -2,7 +2,6 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,16 +83,16 @@ class VoiceDetector:
 
     def __call__(self, windows: Array) -> Array:  # [B,N] -> [B,T,7]
         """Each frame's class probabilities. A window shorter than a frame is padded to give one."""
-        return self.start([np.pad(windows, ((0, 0), (0, max(vad.FRAME_LENGTH - windows.shape[1], 0))))])()
-
-    def start(self, blocks: Sequence[Array]) -> Callable[[], Array]:
-        """Begin on the windows of all the blocks. The function waits for their probabilities."""
-        ops, w = self.ops, self.weights
+        windows = np.pad(windows, ((0, 0), (0, max(vad.FRAME_LENGTH - windows.shape[1], 0))))
         with self.active():
-            samples = ops.xp.concat([ops.asarray(block.astype(np.float32, copy=False)) for block in blocks])
-            step = 16 if ops.on_gpu else 1  # a GPU gains from fewer launches, and a CPU from its caches
-            features = [vad.sincnet(ops, w, samples[i : i + step]) for i in range(0, len(samples), step)]
-            return ops.start_download(ops.xp.exp(vad.classify(ops, w, ops.xp.concat(features))))
+            return self.ops.to_numpy(self.probabilities(self.ops.asarray(windows.astype(np.float32))))
+
+    def probabilities(self, samples: Array) -> Array:
+        """The same on the backend's arrays, inside `active`."""
+        ops, w = self.ops, self.weights
+        step = 24 if ops.on_gpu else 1  # a GPU gains from fewer launches, and a CPU from its caches
+        features = [vad.sincnet(ops, w, samples[i : i + step]) for i in range(0, len(samples), step)]
+        return ops.xp.exp(vad.classify(ops, w, ops.xp.concat(features)))
 
 
 def load_detector(ops: Ops, cache: str | None = None) -> VoiceDetector | None:

@@ -10,7 +10,6 @@ from refimpl.reference.weights import KV
 
 from .device import Device, Grid
 from .kernel_ops import KernelOps, ceil_div
-from .source import HOPPER_NVRTC
 
 FEW_QUERIES = 4  # more go to flash attention
 
@@ -48,9 +47,12 @@ class AttentionOps(KernelOps):
     def copy_kv(self, cache: Array, copies: Sequence[tuple[int, int, int, int]]) -> None:
         if not (copies and self.has_kernel_layout(cache[0, 0])):
             return super().copy_kv(cache, copies)
+        self.launch_copies(cache, self.asarray(np.array(copies, np.int32)))
+
+    def launch_copies(self, cache: Array, copies: Array) -> None:
         self.kernel("copy_kv")(
             (len(copies), 2 * len(cache), 1), 256, cache=cache[0, 0], per_array=cache.strides[1],
-            copies=self.asarray(np.array(copies, np.int32)), heads=cache.shape[4], size=cache.shape[5],
+            copies=copies, heads=cache.shape[4], size=cache.shape[5],
         )  # fmt: skip
 
     def rope_and_cache(
@@ -91,53 +93,38 @@ class AttentionOps(KernelOps):
         batch, queries, heads, size = q.shape
         if queries <= FEW_QUERIES:
             return self.flash_decode(q, kv, pos)
-        if self.on_hopper and queries > 64 and self.variant:
+        if self.on_hopper and queries > 64:
             return self.hopper_attention(q, kv, pos)
-        wgmma, tiles, warps, blocks = self.flash_shape(batch * heads, queries, size)
-        block_queries = 16 * tiles * warps
+        busy = batch * heads * ceil_div(queries, 128) >= self.device.processors
+        fits = size <= 64 and self.device.arch < 120  # two tiles of 16 queries in a warp's registers
+        tiles = 2 if busy and fits and queries > 64 else 1
         launch = self.kernel(
-            "flash_attention", SIZE=size, CAUSAL=pos is not None, WGMMA=wgmma, TILES=tiles, WARPS=warps,
-            BLOCKS=blocks, SHARED=2 * size * (4 * 64 + wgmma * block_queries),
-        )  # fmt: skip
-        return self.launch_attention(
-            launch, (heads, ceil_div(queries, block_queries), batch), warps, q, kv, pos
+            "flash_attention", SIZE=size, CAUSAL=pos is not None, TILES=tiles, WARPS=4, SHARED=512 * size
         )
-
-    variant: Any = (3, 1, 1, 1, 3)
+        return self.launch_attention(launch, (heads, ceil_div(queries, 64 * tiles), batch), 4, q, kv, pos)
 
     def hopper_attention(self, q: Array, kv: KV, pos: Array | None) -> Array:
         (batch, queries, heads, size), device = q.shape, self.device
 
-        def time_with(groups: int) -> float:
-            """In rounds of blocks. A third warpgroup, whose registers fit only small heads, adds 30 %."""
-            return ceil_div(batch * heads * ceil_div(queries, 64 * groups), device.processors) * (
-                groups + 1.3
-            )
+        def items(groups: int) -> int:
+            return batch * heads * ceil_div(queries, 64 * groups)
 
-        three = size <= 64 and time_with(3) < time_with(2)
-        groups, overlap, turns, late, stages = self.variant if three else (2, 1, 1, 1, 2)
-        y, panel = self.xp.empty((batch, queries, heads * size), self.dtype), 32 if size % 64 else 128
+        # A third warpgroup makes each round of blocks 1.36 times as long. Its registers fit only small heads.
+        two, three = (ceil_div(items(groups), device.processors) for groups in (2, 3))
+        groups, panel = 3 if size <= 64 and 1.36 * three < two else 2, 32 if size % 64 else 128
         launch = self.kernel(
-            "hopper_attention", HOPPER=True, SIZE=size, CAUSAL=pos is not None, GROUPS=groups, STAGES=stages,
-            OVERLAP=overlap, TURNS=turns, LATE=late, SHARED=4 * size * (64 * groups + 128 * stages) + 1024,
+            "hopper_attention", HOPPER=True, SIZE=size, CAUSAL=pos is not None, GROUPS=groups, STAGES=groups,
+            SHARED=4 * size * 192 * groups + 1024,
         )  # fmt: skip
-        blocks = min(device.processors, batch * heads * ceil_div(queries, 64 * groups))
+        y = self.xp.empty((batch, queries, heads * size), self.dtype)
         launch(
-            (blocks, 1, 1), 128 * (groups + 1),
+            (min(device.processors, items(groups)), 1, 1), 128 * (groups + 1), y=y, scale=size**-0.5,
             q=device.tensor_map(q, 64 * groups, panel), k=device.tensor_map(kv.k, 128, panel),
-            v=device.tensor_map(kv.v, 128, panel), y=y, scale=size**-0.5,
+            v=device.tensor_map(kv.v, 128, panel),
             pos=self.contiguous(pos, "int32"), slot=self.contiguous(kv.slot, "int32"),
             batch=batch, heads=heads, queries=queries, keys=kv.k.shape[1], group=heads // kv.k.shape[2],
         )  # fmt: skip
         return y
-
-    def flash_shape(self, heads: int, queries: int, size: int) -> tuple[bool, int, int, int]:
-        """Whether to use Hopper's wgmma, a warp's tiles of 16 queries, warps, and resident blocks."""
-        busy = heads * ceil_div(queries, 128) >= self.device.processors
-        if self.device.arch != 90 or self.device.nvrtc < HOPPER_NVRTC:
-            fits = size <= 64 and self.device.arch < 120  # two tiles in a thread's registers
-            return False, 2 if busy and fits else 1, 4, 2
-        return (True, 1, 8, 2) if busy and size == 80 else (True, 1, 4, 4 if size <= 64 else 2)
 
     def split_shape(self, heads: int, group: int, keys: int, size: int) -> tuple[int, int, int]:
         """Query heads in a block, its warps, and the blocks along the keys."""

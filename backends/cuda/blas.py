@@ -6,23 +6,22 @@ CuPy wraps only the older cuBLAS, and refuses it during capture.
 import ctypes
 import weakref
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 from refimpl.errors import BackendError
 
 TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "uint8": 28}  # cudaDataType; uint8 holds E4M3
 COMPUTE_32F, TRANSPOSE, WITH_BIAS, SUM_IN_COMPUTE_TYPE = 68, 1, 4, 2
-DESC_TRANSA, DESC_EPILOGUE, DESC_BIAS = 3, 7, 8
+DESC_TRANSA, DESC_EPILOGUE, DESC_BIAS, DESC_FAST_ACCUM = 3, 7, 8, 25
 DESC_A_SCALE, DESC_B_SCALE, DESC_SCALE_MODES, SCALE_OUTER_VECTOR = 17, 18, (31, 32), 3
 FIRST_WITH_ROW_SCALES = 120900  # version 12.9, and only on Hopper
 PREF_WORKSPACE, PREF_REDUCTION, PREF_ALIGNMENTS = 1, 3, (5, 6, 7, 8)
-FAST, NTH = 1, 0
 WORKSPACE = 32 << 20
 ONE, ZERO = byref(c_float(1)), byref(c_float(0))
 
 
-@lru_cache(1)
+@cache
 def library() -> Any:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -36,6 +35,13 @@ def check(status: int) -> None:
         raise (
             MemoryError("in cuBLAS") if status == 3 else BackendError(f"cuBLASLt failed with status {status}")
         )
+
+
+@cache
+def handle(card: int) -> c_void_p:
+    """For the current card. It is never destroyed, since that would ruin any graph capture under way."""
+    check(library().cublasLtCreate(byref(blas := c_void_p())))
+    return blas
 
 
 def create(owner: object, kind: str, *arguments: object) -> c_void_p:
@@ -69,8 +75,8 @@ class Plan:
             assign(self.matmul, "MatmulDesc", DESC_EPILOGUE, c_int(WITH_BIAS))
         for operand in DESC_SCALE_MODES if row_scales else ():
             assign(self.matmul, "MatmulDesc", operand, c_int(SCALE_OUTER_VECTOR))
-        if half.itemsize == 1 and FAST:
-            assign(self.matmul, "MatmulDesc", 25, ctypes.c_int8(1))
+        if half.itemsize == 1:  # sums then err by up to 0.1 %, a fortieth of what rounding to fp8 does
+            assign(self.matmul, "MatmulDesc", DESC_FAST_ACCUM, ctypes.c_int8(1))
         self.w, self.x, self.y = (
             layout(half, inputs, outputs, inputs),
             layout(half, inputs, rows, inputs),
@@ -84,13 +90,13 @@ class Plan:
         assign(preference, "MatmulPreference", PREF_REDUCTION, c_int(SUM_IN_COMPUTE_TYPE))
         for operand in PREF_ALIGNMENTS:
             assign(preference, "MatmulPreference", operand, c_int(16))
-        algorithm, found = (c_uint64 * 12 * 16)(), c_int()
+        algorithm, found = (c_uint64 * 12)(), c_int()
         layouts = self.w, self.x, self.y, self.y
         search = library().cublasLtMatmulAlgoGetHeuristic
-        check(search(self.blas, self.matmul, *layouts, preference, NTH + 1, algorithm, byref(found)))
+        check(search(self.blas, self.matmul, *layouts, preference, 1, algorithm, byref(found)))
         if not found.value:
             raise BackendError(f"cuBLASLt has no algorithm to multiply {self.shape}; try the cupy backend")
-        return algorithm[min(NTH, found.value - 1)]
+        return algorithm
 
     def __call__(
         self, x: int, w: int, bias: int, residual: int, y: int, workspace: int, stream: int,

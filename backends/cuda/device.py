@@ -4,6 +4,7 @@ The tests put a host emulator behind the same seam.
 """
 
 import ctypes
+import gc
 import struct
 import sys
 import weakref
@@ -34,6 +35,7 @@ class Device(Protocol):
     label: str
     arch: int  # compute capability, such as 90
     processors: int
+    cluster_size: int  # blocks that share their loads, on Hopper
     capturing: bool
     pointer: Callable[[Array], int]
 
@@ -75,7 +77,7 @@ def encode_tensor_map(
 
     memory = ctypes.create_string_buffer(128 + 64)
     aligned = ctypes.addressof(memory) + -ctypes.addressof(memory) % 64
-    uint16, swizzle, l2_lines_of_128 = 1, {32: 1, 64: 2, 128: 3}[panel], 2
+    uint16, swizzle, l2_lines_of_128 = 1, {32: 1, 128: 3}[panel], 2
     status = driver().cuTensorMapEncodeTiled(
         ctypes.c_void_p(aligned), uint16, 4, ctypes.c_void_p(address),
         listed(ctypes.c_uint64, shape), listed(ctypes.c_uint64, strides[:3]),
@@ -91,6 +93,7 @@ class CudaDevice:
     """One GPU, with a stream of its own."""
 
     pointer: Callable[[Array], int] = attrgetter("data.ptr")
+    cluster_size = 2
 
     def __init__(self, index: int) -> None:
         import cupy
@@ -138,7 +141,7 @@ class CudaDevice:
 
     @cached_property
     def planner(self) -> tuple[Callable[..., Any], Array]:
-        plan = lru_cache(256)(partial(blas.Plan, blas.create(self, "")))
+        plan = lru_cache(256)(partial(blas.Plan, blas.handle(self.device.id)))
         return plan, self.xp.empty(blas.WORKSPACE, "uint8")
 
     @cached_property
@@ -157,7 +160,7 @@ class CudaDevice:
         plan, workspace = self.planner
         outputs, inputs = weight.shape
         by_row = scales is not None and scales[1].size > 1
-        pitch = y.reshape(-1, outputs).strides[0] // y.itemsize
+        pitch = y.strides[-2] // y.itemsize
         run = plan(x.size // inputs, outputs, inputs, x.dtype, y.dtype, bias is not None, by_row, pitch)
         pointers = [0 if a is None else self.pointer(a) for a in (x, weight, bias, residual, y, workspace)]
         run(*pointers, self.stream.ptr, scales and tuple(map(self.pointer, scales)))
@@ -170,6 +173,8 @@ class CudaDevice:
         """`step` as a CUDA graph. Nothing runs until the result is called."""
         # A graph keeps no references, so its temporaries come from a pool that lives as long as it does.
         private = self.cuda.MemoryPool(self.pool.malloc)
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another model's memory or graphs meanwhile could ruin the capture
         self.stream.begin_capture()
         self.capturing = True
         try:
@@ -177,6 +182,8 @@ class CudaDevice:
                 result = step()
         finally:
             self.capturing = False
+            if collecting:
+                gc.enable()
             graph = self.stream.end_capture()
 
         def replay(held: object = private) -> R:
@@ -186,7 +193,7 @@ class CudaDevice:
         return replay
 
     def download(self, x: Array, out: Array | None = None) -> Array:
-        return self.xp.asnumpy(x, out=out)
+        return self.xp.asnumpy(x, self.stream, out=out)
 
     def start_download(self, x: Array) -> Callable[[], Array]:
         pinned = np.frombuffer(self.cuda.alloc_pinned_memory(x.nbytes), x.dtype, x.size).reshape(x.shape)

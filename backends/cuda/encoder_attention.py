@@ -8,9 +8,8 @@ from .kernel_ops import ceil_div
 
 FEW_QUERIES = 16  # of one row; for more, it is cheaper to make the keys and values
 # Doing without keys and values saves half their bytes in each layer of a step, and costs two more kernels.
-# By arithmetic those are level at about 100 MB on an H100, and at less on a card with slower memory.
-MAX_LAYER_BYTES = 200_000_000
-KEYS = 16  # in a tile
+# Those are level at this size on an H100.
+MAX_LAYER_BYTES = 125_000_000
 
 
 def warps_for(heads: int, size: int) -> int:
@@ -25,7 +24,7 @@ def warps_for(heads: int, size: int) -> int:
 class EncoderAttentionOps(Fp8Ops):
     cross_kv_layer_bytes: int | None = MAX_LAYER_BYTES  # None always caches keys and values, and 0 never does
 
-    stages = 3
+    tile_keys = 32
 
     def max_cross_kv_windows(self, length: int, heads: int, size: int) -> int | None:
         if self.cross_kv_layer_bytes is None or not warps_for(heads, size):
@@ -35,11 +34,12 @@ class EncoderAttentionOps(Fp8Ops):
     def pack_encoded(self, x: Array) -> Array:
         return self.convert_fp8(x, "uint8") if self.storage == "fp8" and not self.bf16 else self.contiguous(x)
 
-    def keys_per_split(self, rows: int, keys: int) -> int:
-        """A processor holds one block, so the blocks should come in whole waves. Each costs about 4 tiles."""
-        tiles, processors = ceil_div(keys, KEYS), self.device.processors
-        lengths = (ceil_div(tiles, splits) for splits in range(1, 17))
-        return KEYS * min(lengths, key=lambda n: ceil_div(rows * ceil_div(tiles, n), processors) * (n + 4))
+    def keys_per_split(self, rows: int, keys: int, tile: int) -> int:
+        """A processor holds one block, so the blocks should come in whole waves. Each costs about 64 keys."""
+        lengths = (ceil_div(keys, splits * tile) * tile for splits in range(1, 17))
+        return min(
+            lengths, key=lambda n: ceil_div(rows * ceil_div(keys, n), self.device.processors) * (n + 64)
+        )
 
     def attend_to_encoder(self, q: Array, w: Linear, audio: Encoded) -> Array:
         (batch, queries, heads, size), (_, keys, width) = q.shape, audio.states.shape
@@ -56,19 +56,17 @@ class EncoderAttentionOps(Fp8Ops):
             q=self.contiguous(q), weight=w.weight, scale=w.scale, y=absorbed, rows=rows,
         )  # fmt: skip
 
-        per_split = self.keys_per_split(rows, keys)
+        tile = self.tile_keys if self.device.arch == 90 else 16  # keys; others have less shared memory
+        per_split = self.keys_per_split(rows, keys, tile)
         splits = ceil_div(keys, per_split)
         partials = xp.empty((rows, heads, splits, width), self.dtype)
         peaks, totals = (xp.empty((rows, heads, splits), self.wide) for _ in range(2))
-        stages = (
-            self.stages if self.device.arch >= 80 else 1
-        )  # a T4 has no room for two, and no asynchronous copies
-        shared = stages * KEYS * (width * audio.states.itemsize + 16) + 8 * ceil_div(heads, 8) * (
-            80 * warps + 36
-        )
+        stages = 2 if self.device.arch >= 80 else 1  # a T4 has no room for two, and no asynchronous copies
+        per_head = 4 * (warps * (tile + 4) + tile // 2 + 5)  # bytes of scores and probabilities
         launch = self.kernel(
-            "encoder_attention", D=width, HEADS=heads, FP8=fp8, WARPS=warps, STAGES=stages, SHARED=shared
-        )
+            "encoder_attention", D=width, HEADS=heads, FP8=fp8, WARPS=warps, KEYS=tile, STAGES=stages,
+            SHARED=stages * tile * (width * audio.states.itemsize + 16) + 8 * ceil_div(heads, 8) * per_head,
+        )  # fmt: skip
         launch(
             (rows, splits, 1), 32 * warps, q=absorbed, states=audio.states,
             slot=self.contiguous(audio.slot, "int32"), partials=partials, peaks=peaks, totals=totals,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from refimpl.reference.arrays import Array
+from refimpl.reference.mel import WINDOW_FRAMES
 from refimpl.reference.sampling import Masks, Rows, Rules, Timestamps
 
 from .attention import AttentionOps
@@ -13,14 +14,14 @@ from .kernel_ops import NotCapturable, ceil_div
 from .vad import RecurrenceOps
 
 R = TypeVar("R")
-SHORT_PASS = 3000  # positions; in a longer pass the card, not the host, sets the pace
+SHORT_PASS = 3000  # positions; launching no more than these takes longer than running them
 DTW_ROWS, DTW_COLUMNS = 512, 1500
-MAX_GRAPHS = 8  # kept by one owner, with the shapes that it has seen once
+MAX_GRAPHS = 16  # kept by one owner, with the shapes that it has seen once
 
 
 class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
     name = "cuda"
-    steps_per_sync = 12
+    steps_per_sync, beam_steps_per_sync = 12, 6
     encoder_batch_size = 8
     prefill_chunk_size = 4096
 
@@ -47,6 +48,21 @@ class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
         )  # fmt: skip
         return (ids, logprobs) if num_candidates else None
 
+    def advance_beams(
+        self, rows: Rows, searches: Array, candidates: tuple[Array, Array], stop: Array, cache: Array
+    ) -> None:
+        if not self.has_kernel_layout(cache[0, 0]):
+            return
+        copies, (ids, logprobs) = self.xp.zeros((len(rows.pos), 4), "int32"), candidates
+        per_row, per_token = (stride // 4 for stride in rows.output_ids.strides)
+        fields = ("last", "pos", "slot", "num_generated", "max_new_tokens", "sum_logprob")
+        self.kernel("advance_beams")(
+            (len(searches), 1, 1), 32, searches=searches, stop=stop, copies=copies, tokens=rows.output_ids,
+            candidate_ids=ids, candidate_logprobs=logprobs, num_candidates=ids.shape[1],
+            per_row=per_row, per_token=per_token, **{name: getattr(rows, name) for name in fields},
+        )  # fmt: skip
+        self.launch_copies(cache, copies)
+
     def token_frames(self, attention: Array, sizes: Array) -> Array:
         batch, rows, columns = attention.shape
         if rows > DTW_ROWS or columns > DTW_COLUMNS:
@@ -70,9 +86,10 @@ class CudaOps(EncoderAttentionOps, AttentionOps, RecurrenceOps):
     def graphed(
         self, function: Callable[..., R], w: Any, *inputs: Array | None, graphs: dict[Any, Any] | None = None
     ) -> R:
-        """Launching a pass over one window takes longer than running it, so its second time is captured."""
+        """A short pass, or a full one of the encoder, is captured when its shape comes a second time."""
         first = inputs[0]
-        if first is None or first.shape[0] * first.shape[1] > SHORT_PASS:
+        full = first is not None and first.shape[:2] == (self.encoder_batch_size, WINDOW_FRAMES)
+        if first is None or (first.shape[0] * first.shape[1] > SHORT_PASS and not full):
             return function(self, w, *inputs)
         graphs = self.passes if graphs is None else graphs
         key = (function, id(w), *(None if x is None else (x.shape, x.dtype) for x in inputs))

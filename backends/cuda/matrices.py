@@ -5,13 +5,14 @@ from typing import Any
 from refimpl.reference.arrays import Array
 from refimpl.reference.weights import Activation, LayerNorm, Linear, Norm, RMSNorm
 
+from .device import Scales
 from .kernel_ops import KernelOps, ceil_div
 
 ACTS = {None: 0, "gelu": 1, "relu": 2, "silu": 3, "swiglu": 4}  # as in common.cuh
 NORMS = {type(None): 0, LayerNorm: 1, RMSNorm: 2}
 GEMV_ROWS = 32  # more go to cuBLAS
 GEMV_ROWS_INT8 = 128  # which needs the matrix widened first
-HOPPER_ROWS = 512  # with more, and an activation, Hopper has a matmul of our own
+HOPPER_ROWS = 512  # fewer never go to our matmul for Hopper
 WIDEST_NORM = 8192
 
 
@@ -82,27 +83,42 @@ class MatrixOps(KernelOps):
         pitch = ceil_div(height, 8) * 8 if dtype == self.wide else height
         y = self.xp.empty((*x.shape[:-1], pitch), dtype)[..., :height]
         weight = self.gather_rows(None, (height,), w, None) if int8 else w.weight
-        if act not in (None, "swiglu") and self.on_hopper and rows > HOPPER_ROWS and self.mm:
-            return self.hopper_matmul(x, weight, w.bias, act, y)
-        self.device.matmul(x, weight, w.bias, residual, y)
+        if dtype == self.dtype and self.hopper_is_faster(rows, height, act, False):
+            return self.hopper_matmul(x, weight, w.bias, act, residual, y)
+        # It is slow too unless their length is a multiple of 8, so the last few columns are made apart.
+        edge = height // 8 * 8 if pitch > height > 8 and residual is None else height
+        self.device.matmul(x, weight[:edge], w.bias, residual, y[..., :edge])
+        if edge < height:
+            self.device.matmul(x, weight[edge:], None, None, y[..., edge:])
         return self.activated(y, act)
 
-    mm: Any = (128, 3, 1)
+    own = "act fp8"
+
+    def hopper_is_faster(self, rows: int, outputs: int, act: Activation | None, fp8: bool) -> bool:
+        """Than cuBLAS: when it saves the activation's pass, or has three tiles for each processor."""
+        if not self.on_hopper or act == "swiglu" or outputs % 8 or rows <= HOPPER_ROWS:
+            return False
+        if act is not None:
+            return True
+        return (
+            "fp8" if fp8 else "half"
+        ) in self.own and rows * outputs >= 3 * 128 * 256 * self.device.processors
 
     def hopper_matmul(
-        self, x: Array, weight: Array, bias: Array | None, act: Activation | None, y: Array
-    ) -> Array:
-        (outputs, inputs), device = weight.shape, self.device
-        panel, stages, cluster = self.mm
+        self, x: Array, weight: Array, bias: Array | None, act: Activation | None, residual: Array | None,
+        y: Array, scales: Scales = None,
+    ) -> Array:  # fmt: skip
+        device, cluster = self.device, self.device.cluster_size
+        x, weight = (m.reshape(1, -1, 1, m.shape[-1]).view("uint16") for m in (x, weight))
         launch = self.kernel(
-            "hopper_matmul", HOPPER=True, ACT=ACTS[act], PANEL=panel, STAGES=stages, CLUSTER=cluster,
-            SHARED=209 << 10,
+            "hopper_matmul", HOPPER=True, ACT=ACTS[act], RESIDUAL=residual is not None,
+            FP8=scales is not None, CLUSTER=cluster, SHARED=209 << 10,
         )  # fmt: skip
         launch(
-            (device.processors // cluster * cluster, 1, 1), 384,
-            x=device.tensor_map(x.reshape(1, -1, 1, inputs), 128, panel),
-            weight=device.tensor_map(weight.reshape(1, -1, 1, inputs), 256 // cluster, panel),
-            bias=bias, y=y, rows=x.size // inputs, outputs=outputs, inputs=inputs,
+            (device.processors // cluster * cluster, 1, 1), 384, bias=bias, residual=residual, y=y,
+            x=device.tensor_map(x, 128, 128), weight=device.tensor_map(weight, 256 // cluster, 128),
+            row_scale=scales and scales[0], column_scale=scales and scales[1],
+            rows=x.shape[1], outputs=weight.shape[1], inputs=x.shape[3],
         )  # fmt: skip
         return y
 

@@ -27,9 +27,7 @@ def program(name: str, defines: Mapping[str, int], hardware: Callable[[str], str
 
 def options(defines: Mapping[str, int]) -> tuple[str, ...]:
     """NVRTC's. It keeps the first architecture that it is given, and CuPy adds the plain one last."""
-    return (
-        ("--std=c++17", "-arch=sm_90a") if defines.get("WGMMA") or defines.get("HOPPER") else ("--std=c++17",)
-    )
+    return ("--std=c++17", "-arch=sm_90a") if defines.get("HOPPER") else ("--std=c++17",)
 
 
 @cache

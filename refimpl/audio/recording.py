@@ -10,6 +10,8 @@ from concurrent.futures import Executor
 from contextlib import closing
 from typing import IO, Any, Protocol, Self, TypeAlias, Union
 
+import numpy as np
+
 from ..errors import InputError
 from . import samples
 from .samples import MAX_DURATION, SAMPLE_RATE, Block, Decoded, Samples, gain_for, peak_of, too_long
@@ -141,17 +143,18 @@ class Recording:
         """Blocks until the input ends."""
         return self.wait()
 
-    def read(self, start: int, stop: int, channel: int | None = None) -> Samples:
+    def read(self, start: int, stop: int, channel: int | None = None, out: Samples | None = None) -> Samples:
         """A new array of `stop - start` samples, zero outside the recording. It waits for them.
 
         Channel 0 is the left and 1 the right. Wherever they carry the same sound, both give the mix.
+        With `out`, which must hold zeros, they go to the start of that.
         """
         self.wait(stop)
         with self.changed:
-            x = self.spool.read(0, start, stop)
+            x = self.spool.read(0, start, stop, out)
             if channel is not None and self.channels == 2:
                 x += (1, -1)[channel] * self.spool.read(1, start, stop)
-        return x if (gain := gain_for(self.peak)) == 1 else x * gain
+        return x if (gain := gain_for(self.peak)) == 1 else np.multiply(x, gain, out=x)
 
     def whole(self) -> Samples:
         """All the samples. An array's are not copied."""

@@ -101,7 +101,9 @@ def from_chunks(chunks: Iterable[object], rate: int, name: str) -> Iterator[tupl
             low, high = min(low, int(x.min())), max(high, int(x.max()))
             fits = (t for t in (np.int16, np.int32) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
             x = x.astype(next(fits, x.dtype), copy=False)
-        peak_of(x := to_float(x), name, rate, count)
+        x = to_float(x)
+        if len(x) > 1 or rate != SAMPLE_RATE:  # mixing and resampling would hide the place of a NaN
+            peak_of(x, name, rate, count)
         count += x.shape[1]
         yield rate, mix(x, rate)
 

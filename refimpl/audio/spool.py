@@ -37,8 +37,9 @@ class Spool:
             ) from error
         self.length += block.shape[1]
 
-    def read(self, row: int, start: int, stop: int) -> Samples:
-        result = np.zeros(max(stop - start, 0), np.float32)
+    def read(self, row: int, start: int, stop: int, out: Samples | None = None) -> Samples:
+        size = max(stop - start, 0)
+        result = np.zeros(size, np.float32) if out is None else out[:size]
         first, last = max(start, self.released), min(stop, self.length)
         if first < last and self.array is not None:
             result[first - start : last - start] = self.array[row, first:last]

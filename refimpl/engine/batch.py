@@ -1,9 +1,10 @@
 """Prefill and decode for the jobs that share one KV cache.
 
 A decode step has fixed shapes and reads nothing back, so a backend may capture it as a graph. The host
-looks at the rows only between bursts of steps, and that is where beams are ranked.
+looks at the rows only between bursts of steps.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -18,8 +19,8 @@ from ..reference.ops import softmax
 from ..reference.sampling import Masks, Rows, Rules
 from .cache import KVCache
 from .network import Caches, Network, forward, head
-from .requests import Job
-from .rows import Member, pack, unpack
+from .requests import Hypothesis, Job
+from .rows import Member, pack, searches, unpack
 
 MAX_GRAPHS = 64
 Candidates: TypeAlias = tuple[Array, Array] | None  # the beams' likeliest ids and their log-probabilities
@@ -154,10 +155,14 @@ class Batch:
             state[...] = ops.mutable.asarray(pack(members, size, length))
             self.uploaded = run, members
         left = max(job.request.max_new_tokens - len(row.tokens) for job, row in members)
-        every_step = count or any(job.request.keep_logits for job in self.jobs)
-        for _ in range(1 if every_step else min(ops.steps_per_sync, left)):
+        steps = min(ops.beam_steps_per_sync if count else ops.steps_per_sync, left)
+        steps = 1 if any(job.request.keep_logits for job in self.jobs) or (count and not uniform) else steps
+        beams = ops.asarray(searches(members, size)) if count and steps > 1 else np.zeros(0)
+        for step in range(1, steps + 1):
             logits, candidates = replay()
             candidates = candidates if uniform else self.sample(members, unpack(state), logits)
+            if candidates and len(beams) and step < steps:
+                ops.advance_beams(unpack(state), beams, candidates, self.masks(rules).stop, cache.arrays.kv)
         return partial(self.collect, members, state, logits, candidates)
 
     def collect(self, members: Sequence[Member], state: Array, logits: Array, candidates: Candidates) -> None:
@@ -165,20 +170,24 @@ class Batch:
         ops, copies, at = self.ops.mutable, [], 0
         rows, jobs = unpack(ops.to_numpy(state)), list(dict.fromkeys(job for job, _ in members))
         kept = ops.to_numpy(logits) if any(job.request.keep_logits for job in jobs) else logits
-        if candidates:
-            tokens, logprobs = (ops.to_numpy(part)[: len(members)] for part in candidates)
-            so_far = np.array([[row.score] for _, row in members], np.float32)
-            ids, totals = tokens.tolist(), (so_far + logprobs.astype(np.float32)).tolist()
         counts, scores = rows.num_generated.tolist(), rows.sum_logprob.tolist()
+        if candidates:
+            ids, logprobs = map(ops.to_numpy, candidates)
+            totals = rows.sum_logprob[:, None] + logprobs.astype(np.float32)
         for job in jobs:
             own = slice(at, at := at + len(job.live))
             if job.request.keep_logits:
                 job.logits.append(kept[own.start].copy())
-            if any(score != score for score in scores[own]):
+            if not all(map(math.isfinite, totals[own, 0].tolist() if job.request.beams else scores[own])):
                 advice = "check the weights, or try a wider dtype"
                 job.error = BackendError(f"the model's logits are not finite in {ops.dtype}; {advice}")
             elif job.request.beams:
-                copies += job.beam_step(ids[own], totals[own])
+                if counts[own.start] > len(job.live[0].tokens):  # the backend has taken steps of its own
+                    beams = zip(
+                        rows.slot[own], rows.output_ids[own, : counts[own.start]].tolist(), scores[own]
+                    )
+                    job.live = [Hypothesis(job.slots.index(slot), 0, *beam) for slot, *beam in beams]
+                copies += job.beam_step(ids[own].tolist(), totals[own].tolist())
             else:
                 for row, new, count, score in zip(job.live, rows.output_ids[own], counts[own], scores[own]):
                     row.stopped = int(new[count - 1]) in job.request.rules.stop

@@ -32,7 +32,18 @@ def pack(members: Sequence[Member], size: int, capacity: int) -> Array:
     rows.max_new_tokens[:] = [request.max_new_tokens for request in requests]
     rows.temperature[:] = [request.temperature for request in requests]
     rows.seed[:], rows.sum_logprob[:] = [row.seed for _, row in members], [row.score for _, row in members]
+    rows.done[:] = [bool(request.beams) for request in requests]  # beams only offer candidates
     for i, (job, row) in enumerate(members):
-        if job.request.rules.timestamps:  # no other rule looks back at the tokens
+        if job.request.rules.timestamps or job.request.beams:  # nothing else looks back at the tokens
             rows.output_ids[i, : len(row.tokens)] = row.tokens
     return state
+
+
+def searches(members: Sequence[Member], size: int) -> Array:
+    """The beam searches that have all their beams, and at most 32, as `Ops.advance_beams` takes them."""
+    found = [
+        (i, beams, size - i if i + beams == len(members) else beams)
+        for i, (job, row) in enumerate(members)
+        if row is job.live[0] and (beams := len(job.live)) == job.request.beams and beams <= 32
+    ]
+    return np.array(found, np.int32)

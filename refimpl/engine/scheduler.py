@@ -1,9 +1,5 @@
 """The scheduler, which shares one model among all its callers.
 
-Each call is a `Client`, and submits `Work`: a generator that yields what it needs and is sent the answer.
-The logic for one window of audio so reads from top to bottom, while the scheduler answers the needs of
-all clients in shared batches.
-
 There is no thread of the scheduler's own. One of the waiting callers drives it for all, and the others
 sleep until there is news for them. So nothing in a call that is made alone depends on timing.
 
@@ -16,81 +12,20 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from ..backend import Ops
 from ..errors import BackendError, InputError
+from .batch import Batch
 from .batches import Batches
 from .network import Network
 from .requests import Job, Request
+from .tasks import Batched, Client, Task
 
 MAX_RUNNING = 64  # requests of all clients together, unless one client asks for more
 SLACK, SLACK_ON_GPU = 1.0, 0.05  # seconds by which one client's share of time may run ahead of another's
-
-
-class Batched(NamedTuple):
-    """A need that `run` answers for many items at once, such as an encoder pass. Equal `run`s share.
-
-    `run` starts the work. Its answers may be an iterator that waits for them.
-    """
-
-    run: Callable[[list[Any]], Iterable[Any]]
-    item: Any
-    max_batch_size: int
-
-
-T = TypeVar("T")
-Work: TypeAlias = Generator[Request | Batched, Any, T]  # a `Request` is answered with its finished `Job`
-
-
-@dataclass(eq=False)
-class Task(Generic[T]):
-    client: "Client"
-    work: Work[T]
-    need: Request | Batched | None = None  # what it waits for, unless that is a running job
-    job: Job | None = None  # its latest
-    done: bool = False
-    outcome: Any = None  # what the work returned or raised
-
-    def result(self) -> T:
-        if isinstance(self.outcome, Exception):
-            raise self.outcome
-        return self.outcome
-
-
-class Client:
-    """One call's tasks, of which at most `batch_size` run at once. Closing it abandons them."""
-
-    def __init__(self, scheduler: "Scheduler", batch_size: int, streaming: bool) -> None:
-        self.scheduler, self.batch_size, self.streaming = scheduler, batch_size, streaming
-        self.queued: deque[Task[Any]] = deque()
-        self.started: list[Task[Any]] = []
-        self.news, self.closed, self.wakeup = False, False, threading.Condition(scheduler.lock)
-        self.seconds = 0.0  # of the model's time that it has had
-
-    def submit(self, work: Work[T], urgent: bool = False) -> Task[T]:
-        self.queued.insert(0 if urgent else len(self.queued), task := Task(self, work))
-        return task
-
-    @property
-    def wants_work(self) -> bool:
-        """Whether another task would start at once."""
-        return len(self.queued) + len(self.started) < self.batch_size
-
-    def step(self) -> None:
-        """Wait until a need of this client's has been answered or, if it is streaming, a token has come."""
-        if self.closed:
-            raise BackendError("this call began before a fork, and cannot go on in the child")
-        self.scheduler.wait_for(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.closed = True
-        self.scheduler.wait_for(self)  # it frees the rows now, unless another thread is driving
 
 
 class Scheduler:
@@ -172,25 +107,34 @@ class Scheduler:
             client.seconds = max(client.seconds, self.clock)  # being new or idle earns no credit
         busy.sort(key=lambda client: client.seconds)
         self.clock, start = busy[0].seconds, time.perf_counter()
+        decoding = list(self.running.values())
+        if self.ops.on_gpu:  # its rows take a burst of steps while the host sees to everything else
+            with self.decoding():
+                served = [*decoding, *self.serve(busy)]
+        elif not (served := self.serve(busy)):
+            with self.decoding():
+                served = decoding
+        for client in {task.client for task in served} or {busy[0]}:
+            client.seconds += time.perf_counter() - start
+
+    def serve(self, busy: Sequence[Client]) -> list[Task[Any]]:
+        """Start passes, and answer the oldest. With none to do, prefill. Gives the tasks that it served."""
         waiting = [task for client in busy for task in self.waiting_tasks(client)]
         # Clients that are nearly level all finish their encoder passes first, and so decode as one batch.
         slack = SLACK_ON_GPU if self.ops.on_gpu else SLACK
         first = [task for task in waiting if task.client.seconds <= self.clock + slack]
-        if served := self.next_pass(first, waiting):
+        while served := self.next_pass(first, waiting):
             try:
                 self.in_flight.append((served, self.run_batched(served)))
             except Exception:
                 self.isolated(self.run_batched, served)
-        elif self.in_flight:
+                return served
+        if self.in_flight:
             served, answers = self.in_flight.popleft()
             self.isolated(self.run_batched, served, answers)
         elif served := self.admissible([task for task in waiting if isinstance(task.need, Request)]):
             self.isolated(self.prefill, served)
-        else:
-            served = list(self.running.values())
-            self.decode()
-        for client in {task.client for task in served} or {busy[0]}:
-            client.seconds += time.perf_counter() - start
+        return served
 
     def next_pass(self, first: Sequence[Task[Any]], waiting: Sequence[Task[Any]]) -> list[Task[Any]]:
         """The tasks for a pass that one of `first` needs. It must be full if its like is in flight."""
@@ -278,27 +222,39 @@ class Scheduler:
             task.need, task.job, self.running[job] = None, job, task
         return jobs
 
-    def decode(self) -> None:
-        for batch in self.batches.running:
-            try:
-                with self.ops.active():
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Start a burst of steps for each batch, and record it after the body of the `with`."""
+        bursts: list[tuple[Batch, Callable[[], None]]] = []
+        try:
+            for batch in self.batches.running:
+                with self.failing_alone(batch):
                     self.batches.make_room(batch)
                     if any(job.live for job in batch.jobs) and not any(job.error for job in batch.jobs):
-                        collect = batch.step()
-                        self.finish_jobs()  # those of the last burst, while a GPU takes this one
-                        collect()
-            except Exception as error:
-                for job in batch.jobs:
-                    job.error = error
-            except BaseException:  # a Ctrl-C may leave a step half recorded, so its requests start again
-                with self.ops.active():
-                    for job in list(batch.jobs):
-                        self.running.pop(job).need = job.request
-                        self.batches.release(job)
-                raise
-            overlaps = self.ops.on_gpu and any(job.live for job in batch.jobs)
-            if not overlaps or any(job.error or self.running[job].client.streaming for job in batch.jobs):
-                self.finish_jobs()
+                        bursts.append((batch, batch.step()))
+            self.finish_jobs()  # a GPU's, from the burst before
+            yield
+            for batch, collect in bursts:
+                with self.failing_alone(batch):
+                    collect()
+        except BaseException:  # a Ctrl-C may leave a step half recorded, so the requests start again
+            with self.ops.active():
+                for job in list(self.running):
+                    self.running.pop(job).need = job.request
+                    self.batches.release(job)
+            raise
+        can_wait = self.ops.on_gpu and any(job.live for job in self.running)
+        if not can_wait or any(job.error or task.client.streaming for job, task in self.running.items()):
+            self.finish_jobs()
+
+    @contextmanager
+    def failing_alone(self, batch: Batch) -> Iterator[None]:
+        try:
+            with self.ops.active():
+                yield
+        except Exception as error:
+            for job in batch.jobs:
+                job.error = error
 
     def finish_jobs(self) -> None:
         for job, task in list(self.running.items()):

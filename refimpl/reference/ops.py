@@ -148,6 +148,12 @@ class ArrayOps:
         xp, x = self.xp, self.widen(x)
         return self.narrow(x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + w.eps) * w.gain)
 
+    def instance_norm(self, x: Array, w: LayerNorm) -> Array:  # [B,T,D]
+        """Each channel is normalised over all T, so padding a sequence changes all of it."""
+        xp, x = self.xp, self.widen(x)
+        x = x - xp.mean(x, axis=1, keepdims=True)
+        return self.narrow(x * (w.gain / xp.sqrt(xp.mean(x * x, axis=1, keepdims=True) + w.eps)) + w.bias)
+
     # Attention.
 
     def rope(self, x: Array, inv_freq: Array, pos: Array) -> Array:  # [B,T,H,d], [d/2], [B,T]

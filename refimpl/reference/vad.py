@@ -42,12 +42,6 @@ def leaky_relu(xp: ArrayModule, x: Array) -> Array:
     return xp.maximum(x, 0.01 * x)
 
 
-def instance_norm(xp: ArrayModule, x: Array, w: LayerNorm) -> Array:  # [B,T,D]
-    """Each channel is normalised over the whole window, so padding a window changes all its frames."""
-    x = x - xp.mean(x, axis=1, keepdims=True)
-    return x * (w.gain / xp.sqrt(xp.mean(x * x, axis=1, keepdims=True) + w.eps)) + w.bias
-
-
 def max_pool(xp: ArrayModule, x: Array) -> Array:  # [B,T,D] -> [B,T/3,D]
     end = x.shape[1] // POOL * POOL
     return xp.maximum(xp.maximum(x[:, 0:end:POOL, :], x[:, 1:end:POOL, :]), x[:, 2:end:POOL, :])
@@ -55,11 +49,11 @@ def max_pool(xp: ArrayModule, x: Array) -> Array:  # [B,T,D] -> [B,T/3,D]
 
 def sincnet(ops: ArrayOps, w: Segmentation, samples: Array) -> Array:  # [B,N] -> [B,T,60]
     xp = ops.xp
-    x = instance_norm(xp, samples[:, :, None], w.waveform_norm)
+    x = ops.instance_norm(samples[:, :, None], w.waveform_norm)
     x = xp.abs(ops.valid_conv1d(x, w.sinc.conv, SINC_STRIDE))
-    x = leaky_relu(xp, instance_norm(xp, max_pool(xp, x), w.sinc.norm))
+    x = leaky_relu(xp, ops.instance_norm(max_pool(xp, x), w.sinc.norm))
     for conv, norm in w.convs:
-        x = leaky_relu(xp, instance_norm(xp, max_pool(xp, ops.valid_conv1d(x, conv)), norm))
+        x = leaky_relu(xp, ops.instance_norm(max_pool(xp, ops.valid_conv1d(x, conv)), norm))
     return x
 
 

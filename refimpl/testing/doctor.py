@@ -40,6 +40,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("norm_linear", {"length": 45, "width": 320, "shift": True, "act": None, "storage": "int8"}),
     ("norm_linear", {"length": 150, "width": 128, "shift": False, "act": "swiglu", "storage": "int8"}),
     *(("logits", {"length": rows}) for rows in (3, 40)),
+    ("logits", {"length": 33, "outputs": 201}),
     *(("conv1d", {"length": 45, "width": 80, "outputs": 64, "stride": n, "act": "gelu"}) for n in (1, 2)),
     ("cross_attention", {"length": 150, "keys": 200}),
     ("cross_attention", {"length": 40, "keys": 200}),
@@ -53,6 +54,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("attend", {"length": 1, "past": 128, "rope": False}),
     ("attend", {"length": 1, "past": 300, "size": 80}),
     ("attend", {"length": 1, "past": 2100, "size": 128, "group": 4}),
+    ("instance_norm", {"batch": 2, "length": 70, "width": 60, "std": 2, "mean": 1.5}),
     ("bilstm", {"batch": 2, "length": 9, "cells": 128}),
     ("next_token", {"num_candidates": 0}),
     ("next_token", {"num_candidates": 3, "timestamps": True}),
@@ -62,6 +64,7 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
 FP8_CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("round_to_fp8", {"length": 17, "width": 160, "std": 300}),
     ("fp8_linear", {"length": 70, "width": 5120, "act": None, "residual": True}),
+    ("fp8_linear", {"length": 520, "width": 144, "outputs": 272, "act": "gelu"}),
     ("norm_linear", {"length": 6, "width": 1280, "shift": True, "act": "gelu", "storage": "fp8"}),
 ]
 
@@ -82,7 +85,7 @@ def case_for(ops: Ops, op: str, **pinned: Any) -> Case:
     if op == "copy_kv":
         values = rng.standard_normal((3, 2, 6, 40, 2, 80)).astype(ops.dtype)
         return Case(values=values, copies=[(0, 1, 0, 40), (0, 2, 7, 8), (4, 3, 5, 33), (4, 5, 9, 9)])
-    builder = "linear" if op == "capture_graph" else op
+    builder = {"capture_graph": "linear", "instance_norm": "layer_norm"}.get(op, op)
     return draw(builder, ops.dtype.name, 0, **{**DEFAULTS.get(op, {}), **pinned})
 
 

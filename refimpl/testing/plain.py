@@ -103,6 +103,10 @@ class Plain:
         return self.ops.norm(self.put(x), self.norm(gain, None, eps))
 
     @on_backend
+    def instance_norm(self, x: Array, gain: Array, bias: Array, eps: float) -> Array:
+        return self.ops.instance_norm(self.put(x), LayerNorm(self.put(gain), self.put(bias), eps))
+
+    @on_backend
     def rope(self, x: Array, freqs: Array, pos: Array) -> Array:
         return self.ops.rope(self.put(x), self.exact(freqs), self.exact(pos))
 

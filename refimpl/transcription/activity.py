@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -19,30 +20,42 @@ SAME_SPEECH = 0.3  # correlation of two channels' changes in loudness; different
 BLEED = 15  # decibels by which a channel's copy of the other one is quieter
 
 
-def speech_probabilities(detector: vad.VoiceDetector, blocks: Sequence[Array]) -> Iterator[Array]:
-    """From each block's [W,160000] windows to its [W,589] frames."""
-    classes, edges = detector.start(blocks), np.cumsum([0, *map(len, blocks)])
-    return (1 - classes()[start:stop, :, 0] for start, stop in pairwise(edges))
+def power_of(xp: Any, samples: Array) -> Array:  # [W,160000] -> [W,1000]
+    frames = samples.reshape(-1, HOP)
+    power = xp.einsum("fs,fs->f", frames, frames) / HOP - xp.square(frames @ xp.full(HOP, 1 / HOP, "f"))
+    return xp.maximum(power, 1e-14).reshape(len(samples), WINDOW)
+
+
+def speech_probabilities(detector: vad.VoiceDetector, blocks: Sequence[Array]) -> Iterator[list[Array]]:
+    """From each block's [W,160000] windows to their `power_of`, and the VAD's [W,589] frames."""
+    ops, xp = detector.ops, detector.ops.xp
+    with detector.active():
+        samples = xp.concat([ops.asarray(block) for block in blocks])
+        power = power_of(xp, samples)
+        # The VAD normalises its input too, but not one that is very quiet.
+        samples /= xp.sqrt(power.max(axis=1, keepdims=True))
+        # In a constant window the VAD's norms magnify rounding errors, which it can take for speech.
+        varies = samples.max(axis=1, keepdims=True) > samples.min(axis=1, keepdims=True)
+        wait = ops.start_download(
+            xp.concat([power, varies * (1 - detector.probabilities(samples)[:, :, 0])], axis=1)
+        )
+    return (np.hsplit(wait()[a:b], [WINDOW]) for a, b in pairwise(np.cumsum([0, *map(len, blocks)])))
 
 
 def measure(detector: Batched | None, recording: Recording, channel: int | None, stops: Array) -> Work[Array]:
     """Speech and decibels, [2,W,1000], in the windows that end at `stops`. The first is padded at its end."""
     samples = np.zeros((len(stops), vad.WINDOW), np.float32)
     for row, stop in zip(samples, stops.tolist()):
-        content = recording.read(max(stop - WINDOW, 0) * HOP, min(stop * HOP, recording.available), channel)
-        row[: len(content)] = content
-    frames = samples.reshape(len(stops), WINDOW, HOP)
-    power = np.einsum("wfs,wfs->wf", frames, frames) / HOP - np.square(frames @ np.full(HOP, 1 / HOP, "f"))
-    speech = np.ones_like(power)
-    if detector is not None:
-        # The VAD normalises its input too, but not one that is very quiet.
-        samples /= np.sqrt(np.maximum(power.max(axis=1, keepdims=True), 1e-14))
+        recording.read(max(stop - WINDOW, 0) * HOP, min(stop * HOP, recording.available), channel, row)
+    speech = np.ones((len(stops), WINDOW), np.float32)
+    if detector is None:
+        power = power_of(np, samples)
+    else:
+        power, probabilities = yield detector._replace(item=samples)
         centres = HOP * np.arange(WINDOW) + HOP // 2
-        for row, found in zip(speech, (yield detector._replace(item=samples))):
+        for row, found in zip(speech, probabilities):
             row[:] = np.interp(centres, FRAME_LENGTH / 2 + FRAME_STEP * np.arange(len(found)), found)
-        # In a constant window the VAD's norms magnify rounding errors, which it can take for speech.
-        speech[np.ptp(samples, axis=1) == 0] = 0
-    return np.stack([speech, 10 * np.log10(np.maximum(power, 1e-14))])
+    return np.stack([speech, 10 * np.log10(power)])
 
 
 def correlation(left: Array, right: Array, talking: Array) -> float:

@@ -68,10 +68,16 @@ class Chunk:
         """The places at which something was taken out."""
         return (np.flatnonzero(np.diff(self.frames) > 1) + 1).tolist()
 
-    def samples(self) -> Array:
-        spans = [(self.frames[a], self.frames[b - 1] + 1) for a, b in pairwise([0, *self.joins, len(self)])]
-        read, available = self.recording.read, self.recording.available
-        return np.concatenate([read(a * HOP, min(b * HOP, available), self.channel) for a, b in spans])
+    def samples(self, margin: int | None = None) -> Array:
+        """With a `margin`, the last frame is filled up, and so many zeros are added at each end."""
+        samples, available = (
+            np.zeros(len(self) * HOP + 2 * (margin or 0), np.float32),
+            self.recording.available,
+        )
+        for a, b in pairwise([0, *self.joins, len(self)]):
+            start, stop = self.frames[a] * HOP, (self.frames[b - 1] + 1) * HOP
+            self.recording.read(start, min(stop, available), self.channel, samples[(margin or 0) + a * HOP :])
+        return samples[: len(samples) - max(stop - available, 0)] if margin is None else samples
 
     def times(self, start: int, stop: int) -> tuple[float, float]:
         """Where a stretch of the chunk lies in the recording, in seconds."""

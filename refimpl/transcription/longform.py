@@ -110,6 +110,12 @@ class Input:
         busy = any(task is None or (self.recording.live and not task.done) for task in tasks)
         return not (self.ended or self.error or busy)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether anything may have happened to it. Most of a batch of short files only wait."""
+        pending = (item for track in self.tracks for item in track.pending)
+        return bool(self.error or self.scans) or any(p.segments or not p.task or p.task.done for p in pending)
+
     def scan(self, client: Client) -> int:
         """Submit the next block, and return its length. A file is waited for, and a live input is not."""
         recording, start = self.recording, self.scanned
@@ -143,8 +149,8 @@ class Input:
         for track in self.tracks:
             running = [item for item in track.pending if not (item.task and item.task.done)]
             unstarted += [item for item in running[: 1 if self.model.serial else None] if item.task is None]
+        shares = self.call.shares
         for item in sorted(unstarted, key=lambda item: item.chunk.frames[0]):
-            shares = self.call.shares = {task: n for task, n in self.call.shares.items() if not task.done}
             if shares and sum(shares.values()) + self.model.share(item.chunk) > self.call.batch_size:
                 self.is_full = True
                 return
@@ -209,7 +215,8 @@ class LongForm:
                         if not inputs:
                             return
                     client.step()
-                    for index, item in list(inputs.items()):
+                    self.shares = {task: n for task, n in self.shares.items() if not task.done}
+                    for index, item in [pair for pair in inputs.items() if pair[1].has_news]:
                         yield from self.advance(client, inputs, index, item)
                     # Every step gives an event, so that a caller can always abandon the call soon.
                     yield from [(index, item.progress()) for index, item in inputs.items()][:1]

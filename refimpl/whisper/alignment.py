@@ -23,7 +23,7 @@ def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> l
     words: list[WordTokens] = []
     text, start = "", 0
     for stop, token in enumerate(tokens, 1):
-        text += reader.decode(tokenizer.to_bytes([token]))
+        text += reader.decode(tokenizer.bytes_of(token))
         if (reader.getstate()[0] or not text) and stop < len(tokens):
             continue
         begins = language in UNSPACED or text.startswith(" ") or text.strip() in string.punctuation

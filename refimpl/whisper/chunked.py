@@ -124,7 +124,7 @@ class Chunked(Transcription):
     def checked(self, chunk: Chunk, encoded: Array, result: DecodingResult) -> Work[list[Segment]]:
         """Align the text, drop hallucinations, and decode again what was repeated or skipped."""
         decoding, options, tokens, sure = self.decoding, self.options, result.tokens, self.sure(chunk)
-        names = [decoding.tokenizer.to_bytes([token]).lower().strip(b" .,?!-") for token in tokens]
+        names = [decoding.tokenizer.bytes_of(token).lower().strip(b" .,?!-") for token in tokens]
         worded = np.flatnonzero(list(map(len, names)))  # the tokens that are more than punctuation
         copies = repetitions([names[i] for i in worded]) * (options.compression_ratio_threshold is not None)
         # Without a VAD, speech is known to be missing only if the text reached the limit of tokens.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..engine import Batched, Job, Request, Work
 from ..reference.arrays import Array
-from ..reference.mel import FRAME, HOP
+from ..reference.mel import FRAME
 from ..reference.sampling import Rules, Timestamps
 from ..transcript import Segment
 from ..transcription.chunks import Chunk
@@ -93,10 +93,10 @@ class Decoding:
         return Batched(run, item, self.passes.batch_size(run))
 
     def encode(self, chunk: Chunk) -> Work[Array]:
-        samples = chunk.samples()
-        samples *= max(QUIET / max(samples.max(), -samples.min(), 1e-12), 1)
-        samples = np.pad(samples, (FRAME // 2, 0), "reflect")
-        samples = np.pad(samples, (0, len(chunk) * HOP + FRAME - len(samples)))
+        samples = chunk.samples(half := FRAME // 2)
+        if (peak := max(samples.max(), -samples.min(), 1e-12)) < QUIET:
+            samples *= QUIET / peak
+        samples[:half] = samples[2 * half : half : -1]  # mirrored, as at the start of a recording
         padding = self.options.padding or ("mel" if len(chunk) < SHORT else "audio")
         return (yield self.batched(self.passes.encode, Window(samples, padding)))
 

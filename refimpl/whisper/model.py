@@ -110,20 +110,21 @@ class Whisper(Transcriber, AudioEmbedder):
         ops, encoder = self.ops, self.weights.encoder
         shape = tuple(encoder.positions.weight.shape)
         encoded: dict[int, Array] = {}
-        clips: dict[int, Array] = {}
+        clips: dict[int, Any] = {}
         for key, item in {id(item): item for item in audio}.items():  # one for all prompts is encoded once
             if getattr(item, "shape", None) in (shape, (1, *shape)):
                 with ops.active():
                     encoded[key] = ops.narrow(ops.asarray(finite("audio", item).reshape(shape)))
             else:
-                clips[key] = self.clip(item, rate)
-        keys = list(clips)
-        with ops.active():
-            for start in range(0, len(keys), ops.encoder_batch_size):
-                group = keys[start : start + ops.encoder_batch_size]
+                clips[key] = item
+        for start in range(0, len(clips), ops.encoder_batch_size):  # a GPU encodes one while the next is read
+            group = {
+                key: self.clip(clips[key], rate) for key in list(clips)[start:][: ops.encoder_batch_size]
+            }
+            with ops.active():
                 samples = ops.mutable.xp.zeros((len(group), encoder.mel_frames * mel.HOP), ops.wide)
-                for row, key in zip(samples, group):
-                    row[: len(clips[key])] = ops.mutable.asarray(clips[key])
+                for row, clip in zip(samples, group.values()):
+                    row[: len(clip)] = ops.mutable.asarray(clip)
                 features = ops.narrow(mel.log_mel(ops, ops.asarray(samples), encoder.mel_bins))
                 states = ops.graphed(whisper.encode, encoder, features)
                 encoded |= {key: states[row, ...] for row, key in enumerate(group)}

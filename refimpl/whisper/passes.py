@@ -66,7 +66,7 @@ class Passes:
                 parts = [xp.take(x, ops.asarray(i.astype("i").ravel()), axis=0) for x, i in group.values()]
                 audio = xp.reshape(xp.concat(parts), (-1, size, parts[0].shape[1]))
                 tokens = ops.asarray(np.full((audio.shape[0], 1), self.controls.sot, np.int32))
-                logits = first_logits(ops, self.weights.decoder, tokens, audio)
+                logits = ops.graphed(first_logits, self.weights.decoder, audio, tokens)
                 download = ops.start_download(logits[:, ids.start : ids.stop])
             for (i, (_, rows)), stop in zip(group.items(), accumulate(len(i) for _, i in group.values())):
                 found[i] = download, slice(stop - len(rows), stop)
@@ -135,7 +135,7 @@ class Passes:
         return downloads
 
 
-def first_logits(ops: Ops, w: whisper.TextDecoder, tokens: Array, audio: Array) -> Array:  # -> [B,V]
+def first_logits(ops: Ops, w: whisper.TextDecoder, audio: Array, tokens: Array) -> Array:  # -> [B,V]
     encoded = Encoded(audio, positions(ops, 1, audio.shape[0])[0, :])
     x = final(whisper.states(ops, w, tokens, positions(ops, *tokens.shape), None, repeat(encoded)))
     return ops.logits(x[:, 0, :], w.norm, w.head)

@@ -1,8 +1,8 @@
 """Whisper's byte-level BPE, and the layout of its control tokens."""
 
 import re
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -149,6 +149,10 @@ class Tokenizer:
         self.tokens |= {i: spell(token.encode(errors="ignore")) for token, i in self.added.items()}
         # Rows that only pad the embedding matrix, and that the model must not emit.
         self.unused = sorted(set(range(controls.timestamp_end, size)) - set(extra.values()))
+
+    @cached_property
+    def bytes_of(self) -> Callable[[int], bytes]:
+        return lru_cache(None)(lambda token: self.to_bytes([token]))
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """Control tokens and times add nothing."""

@@ -69,7 +69,10 @@ def driver(status=0, cards=1, version=13000):
         return lambda place: ctypes.memmove(place, ctypes.byref(ctypes.c_int(value)), 4) and 0
 
     return lambda: SimpleNamespace(
-        cuInit=lambda _: status, cuDeviceGetCount=reporting(cards), cuDriverGetVersion=reporting(version)
+        cuInit=lambda _: status,
+        cuDevicePrimaryCtxRetain=lambda *_: 0,
+        cuDeviceGetCount=reporting(cards),
+        cuDriverGetVersion=reporting(version),
     )
 
 

@@ -39,6 +39,7 @@ def test_kernels_compile_and_keep_their_arrays_in_registers(arch, half):
         ops = CudaOps(Collector(arch, processors, wanted), dtype, half)
         for op, pinned in doctor.checks_for(ops):
             getattr(Plain(ops), op)(**doctor.case_for(ops, op, **pinned))
+        ops.kernel("advance_beams")  # which only a whole search reaches
     sources = {path.name for path in (files("refimpl_backends.cuda") / "kernels").iterdir()}
     unused = {name for name in sources if name.endswith(".cu")} - {
         f"{name}.cu" for name, _ in wanted.values()

@@ -63,9 +63,9 @@ def test_libraries_that_cannot_work_are_named_with_a_remedy(monkeypatch, version
 @pytest.mark.parametrize(
     ("nvrtc", "wgmma"), [((12, 0), False), ((12, 8), False), ((12, 9), True), ((13, 0), True)]
 )
-def test_hoppers_attention_needs_an_nvrtc_that_takes_two_architectures(monkeypatch, nvrtc, wgmma):
+def test_hoppers_kernels_need_an_nvrtc_that_takes_two_architectures(monkeypatch, nvrtc, wgmma):
     monkeypatch.setattr(Emulator, "nvrtc", nvrtc)
-    assert CudaOps(Emulator(), None, "float16").flash_shape(20, 1500, 64)[0] == wgmma
+    assert CudaOps(Emulator(), None, "float16").on_hopper == wgmma
 
 
 def test_a_matmul_with_no_algorithm_is_refused(monkeypatch):

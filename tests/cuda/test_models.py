@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from refimpl.engine import Request
+from refimpl.engine import Job, Request
 from refimpl.reference.sampling import Rules, Timestamps
 
 AUDIO = 0.1 * np.random.default_rng(0).standard_normal(24000, np.float32)
@@ -130,6 +130,28 @@ def test_beams_and_samples_share_a_batch(tiny, encoded, cross_kv_layer_bytes):
     assert [job.best.tokens for job in got] == [job.best.tokens for job in expected]
     assert [job.best.score for job in got] == pytest.approx([job.best.score for job in expected], abs=0.05)
     assert got[0].probed == pytest.approx(expected[0].probed, rel=0.02)
+
+
+@pytest.mark.parametrize("timestamps", [None, Timestamps(30, 40)])
+def test_beams_ranked_on_the_card_are_those_that_the_host_ranks(tiny, timestamps, emulated):
+    """One search ends the batch, before its padding, and others end at stop tokens along the way."""
+    rules, length = Rules(tuple(range(5, 30, 8)), timestamps=timestamps), 10 if emulated else 70
+    requests = [
+        Request(IDS[:3], length, rules=rules, beams=5, patience=4),
+        Request(IDS[:4], length, None, 0.7, rules=rules),
+        Request(IDS[4:6], 8, rules=rules, beams=1),
+        Request(IDS[7:9], length, rules=rules, beams=4, patience=9),
+    ]
+
+    def search(steps):
+        model, taken = tiny("auristream", dtype="float16"), []
+        model.ops.beam_steps_per_sync, model.ops.bucket = steps, lambda rows: 16
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Job, "beam_step", lambda *a, step=Job.beam_step: taken.append(1) or step(*a))
+            return [[(h.tokens, h.score) for h in job.ended] for job in model.run(requests, 4)], len(taken)
+
+    (got, fewer), (expected, on_host) = search(6), search(1)
+    assert got == expected and fewer < 0.7 * on_host
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,11 @@ class GuardedNumpy:
 
         return recorded
 
+    def asarray(self, x, dtype=None):
+        """An upload of a mapped file is aligned, wherever the tensor lay in it."""
+        x = np.asarray(x, dtype)
+        return x if x.flags.writeable else x.copy()
+
     def empty(self, shape, dtype):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         raw = np.full(size + 2 * GUARD, 0xFF, np.uint8)
@@ -92,7 +97,7 @@ class GuardedNumpy:
 
 
 class Emulator:
-    label, arch, nvrtc, capturing = "host emulator", 90, (13, 0), False
+    label, arch, nvrtc, cluster_size, capturing = "host emulator", 90, (13, 0), 1, False
 
     def __init__(self, processors=8):
         self.xp, self.processors = GuardedNumpy(self), processors

@@ -58,6 +58,9 @@ inline u32 pack_e4m3(float low, float high) {
   return ARCH >= 89 ? one(low) | one(high) << 8 : 0;
 }
 
+inline float widen_e4m3(u32 byte);
+inline u32 unpack_e4m3(unsigned short pair) { return ARCH >= 89 ? pack(widen_e4m3(pair), widen_e4m3(pair >> 8)) : 0; }
+
 inline u32 fma2(u32 a, u32 b, u32 c) {
   auto one = [&](int shift) { return widen(Half(a >> shift)) * widen(Half(b >> shift)) + widen(Half(c >> shift)); };
   return pack(one(0), one(16));
@@ -91,26 +94,6 @@ template <bool TRANSPOSE>
   }
   return v;
 }
-
-template <int COLUMNS, bool TRANSPOSE, int WIDTH>
-[[gnu::noinline]] void start_product(float (*c)[4], const u32 (&a)[4], const char* b, int panel_bytes, bool add) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
-  auto element = [&](int k, int n) {
-    const i64 address = i64(b) + (TRANSPOSE ? 2 * n / WIDTH * panel_bytes + k * WIDTH + 2 * n % WIDTH : n * WIDTH + 2 * k);
-    return u32(*(const Half*)(address ^ (address >> 7 & WIDTH / 16 - 1) << 4));
-  };
-  for (int j = 0; j < COLUMNS; j++) {
-    auto pair = [&](int k) { return element(k, 8 * j + g) | element(k + 1, 8 * j + g) << 16; };
-    for (float& sum : c[j]) sum = add ? sum : 0;
-    mma(c[j], a[0], a[1], a[2], a[3], pair(t), pair(t + 8));
-  }
-}
-template <int RUNNING>
-void finish_copies_but() { finish_copies(); }
-inline void begin_products() {}
-inline void finish_products() {}
-inline void pin(auto&) {}
-inline void publish_to_tensor_cores() {}
 
 inline Vec load_constant(const void* p) { return *(const Vec*)p; }
 inline float load_fresh(const float* p) { return *p; }

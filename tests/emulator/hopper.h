@@ -61,12 +61,15 @@ inline Half element(i64 matrix, int row, int column) {
   return swizzled_element((matrix << 16 >> 12) + row * width + 2 * column, width);
 }
 
-template <int N>
+template <int N, bool E4M3 = false>
 [[gnu::noinline, gnu::optimize(2)]] void start_product(float (*c)[4], i64 a, i64 b, bool add) {
   const int first = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
   for (int i = 0; i < N / 2; i++) {
     float sum = add ? c[i / 4][i % 4] : 0;
-    for (int k = 0; k < 16; k++) sum += widen(element(a, first + i / 2 % 2 * 8, k)) * widen(element(b, i / 4 * 8 + t + i % 2, k));
+    for (int k = 0; k < 16; k++) {
+      const Half x = element(a, first + i / 2 % 2 * 8, k), y = element(b, i / 4 * 8 + t + i % 2, k);
+      sum += E4M3 ? widen_e4m3(x) * widen_e4m3(y) + widen_e4m3(x >> 8) * widen_e4m3(y >> 8) : widen(x) * widen(y);
+    }
     c[i / 4][i % 4] = sum;
   }
 }
@@ -93,4 +96,6 @@ void keep_registers() {}
 template <int COUNT>
 void take_registers() {}
 inline int warp_index() { return threadIdx.x / 32; }
+inline void begin_products() {}
 inline void commit_products() {}
+inline void pin(auto&) {}

@@ -30,7 +30,7 @@ def assert_cache_is_fresh(model, messages, count, **options):
     """Keys and values show a fault that a random model's tokens may not."""
     other = refimpl.load(model.folder, model.backend, "float32")
     other.chat(messages, count, **options)
-    ours, theirs = (model.ops.to_numpy(cache_of(one)) for one in (model, other))
+    ours, theirs = (one.ops.to_numpy(cache_of(one)) for one in (model, other))
     np.testing.assert_allclose(ours, theirs[:, :, : ours.shape[2]], atol=1e-4)
 
 

@@ -11,7 +11,7 @@ DEVICE Half* at(const Heads& x, int row, int position, int head) {
 
 DEVICE Vec load(const void* p) { return *(const Vec*)p; }
 
-// Where Hopper's swizzle puts a byte of a panel whose rows are WIDTH bytes long.
+// Where the swizzle puts a byte of a panel whose rows are WIDTH bytes long.
 template <int WIDTH>
 DEVICE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & WIDTH - 16); }
 
@@ -61,14 +61,6 @@ DEVICE i64 to_e4m3(const Floats& x) {
   i64 bytes = 0;
   UNROLL for (int i = 0; i < 8; i += 2) bytes |= i64(pack_e4m3(x.f[i], x.f[i + 1])) << 8 * i;
   return bytes;
-}
-
-// The even or the odd two of four E4M3 bytes, as float16. Only the bits move, so the values are too small
-// by a factor of E4M3_UNIT, which is the difference between the two exponents' biases.
-constexpr float E4M3_UNIT = 256;
-DEVICE u32 from_e4m3(u32 bytes, bool odd) {
-  if (!odd) bytes <<= 8;
-  return (bytes & SIGNS) | (bytes & 0x7f007f00u) >> 1;
 }
 
 DEVICE float widen_e4m3(u32 byte) {

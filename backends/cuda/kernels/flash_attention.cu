@@ -10,10 +10,9 @@ struct Args {
   float scale;
 };
 
-// A tile lies in shared memory as Hopper's tensor cores read it: in panels of PANEL bytes for each key,
-// with the 16-byte pieces swizzled over the banks.
+// A tile lies in shared memory in panels of PANEL bytes for each key, with the 16-byte pieces swizzled over the banks.
 constexpr int KEYS = 64, THREADS = 32 * WARPS, PANEL = SIZE % 64 ? 32 : 128, TILE_BYTES = KEYS * SIZE * 2;
-static_assert(SHARED == 4 * TILE_BYTES + WGMMA * WARPS * 16 * TILES * SIZE * 2);
+static_assert(SHARED == 4 * TILE_BYTES);
 
 DEVICE int place(int key, int d) { return 2 * d / PANEL * KEYS * PANEL + key * PANEL + 2 * d % PANEL; }
 
@@ -30,19 +29,6 @@ DEVICE void start_tile(char* tile, const char* first, int stride, int keys) {
 // With VALUES, c += a V. Otherwise c = a K^T.
 template <bool VALUES, int COLUMNS, int STEPS>
 DEVICE void multiply(float (&c)[TILES][COLUMNS][4], u32 (&a)[TILES][STEPS][4], const char* tile) {
-#if WGMMA
-  UNROLL for (int m = 0; m < TILES; m++) pin(c[m]), pin(a[m]);
-  begin_products();
-  UNROLL for (int m = 0; m < TILES; m++)
-    UNROLL for (int i = 0; i < STEPS; i++)
-      UNROLL for (int j = 0; j < COLUMNS; j += j + 8 <= COLUMNS ? 8 : 2) {
-        const char* b = tile + (VALUES ? place(16 * i, 8 * j) : place(8 * j, 16 * i));
-        if (j + 8 <= COLUMNS) start_product<8, VALUES, PANEL>(c[m] + j, a[m][i], b, KEYS * PANEL, VALUES || i);
-        else start_product<2, VALUES, PANEL>(c[m] + j, a[m][i], b, KEYS * PANEL, VALUES || i);
-      }
-  finish_products();
-  UNROLL for (int m = 0; m < TILES; m++) pin(c[m]), pin(a[m]);
-#else
   const int lane = threadIdx.x % 32;
   UNROLL for (int i = 0; i < STEPS; i++)
     UNROLL for (int j = 0; j < COLUMNS; j += 2) {
@@ -55,11 +41,10 @@ DEVICE void multiply(float (&c)[TILES][COLUMNS][4], u32 (&a)[TILES][STEPS][4], c
           mma(c[m][j + n], a[m][i][0], a[m][i][1], a[m][i][2], a[m][i][3], b.w[2 * n], b.w[2 * n + 1]);
         }
     }
-#endif
 }
 
-KERNEL(THREADS, BLOCKS) {
-  DYNAMIC_SHARED(tiles);  // keys and values, twice over; then on Hopper the queries
+KERNEL(THREADS, 2) {
+  DYNAMIC_SHARED(tiles);  // keys and values, twice over
   const int lane = threadIdx.x % 32, g = lane / 4, t = 2 * (lane % 4), head = blockIdx.x, b = blockIdx.z;
   const int block_first = (gridDim.y - 1 - blockIdx.y) * WARPS * 16 * TILES;  // the longest work goes first
   const int first = block_first + threadIdx.x / 32 * 16 * TILES;
@@ -94,20 +79,8 @@ KERNEL(THREADS, BLOCKS) {
   }
   const float scale = a.scale * LOG2E;
 
-  // ptxas 13.0 overwrites the register operands of wgmma even when a loop still needs them.
-  // So there the queries wait in shared memory, and are loaded afresh for each tile.
-  Vec* parked = (Vec*)(tiles + 4 * TILE_BYTES) + threadIdx.x;
-  UNROLL for (int i = 0; WGMMA && i < TILES * SIZE / 16; i++) {
-    const auto& four = q[i % TILES][i / TILES];
-    parked[i * THREADS] = {{four[0], four[1], four[2], four[3]}};
-  }
-
   for (int base = 0; base < end; base += KEYS) {
-    finish_copies(), publish_to_tensor_cores(), __syncthreads();
-    UNROLL for (int i = 0; WGMMA && i < TILES * SIZE / 16; i++) {
-      const Vec four = parked[i * THREADS];
-      UNROLL for (int j = 0; j < 4; j++) q[i % TILES][i / TILES][j] = four.w[j];
-    }
+    finish_copies(), __syncthreads();
     if (base + KEYS < end) start_tiles(base + KEYS);
     float s[TILES][KEYS / 8][4];
     u32 p[TILES][KEYS / 16][4];

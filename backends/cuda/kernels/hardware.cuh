@@ -1,4 +1,4 @@
-// Every instruction that needs inline PTX. The host emulator replaces this file, and only this one.
+// Every instruction that needs inline PTX, but for those in hopper.cuh. The host emulator replaces both files.
 // ARCH is the compute capability (75, 80, ...); BF16 says which 16-bit type the bits of a `Half` are.
 // No CUDA header is included, which keeps compilation to a fraction of a second.
 
@@ -49,6 +49,15 @@ DEVICE u32 pack_e4m3(float low, float high) {
   return pair;
 }
 
+// Two E4M3 bytes as float16, likewise.
+DEVICE u32 unpack_e4m3(unsigned short pair) {
+  u32 halves = 0;
+#if ARCH >= 89
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#endif
+  return halves;
+}
+
 // a * b + c on two pairs of halves.
 DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   asm("fma.rn." TYPE "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
@@ -91,46 +100,6 @@ DEVICE Vec load_matrices(const Half* row) {
   return v;
 }
 
-#if !HOPPER
-// Hopper's wgmma, across four warps: c[64 x 8 COLUMNS] (+)= a[64x16] b. Each warp holds 16 rows of a and c,
-// laid out as for mma(). b lies in shared memory in swizzled panels, k fastest unless TRANSPOSE.
-template <int COLUMNS, bool TRANSPOSE, int PANEL>
-DEVICE void start_product(float (*c)[4], const u32 (&a)[4], const char* b, int panel_bytes, bool add) {
-  const i64 layout = i64(PANEL == 128 ? 1 : 3) << 62 | i64(8 * PANEL >> 4) << 32 | (TRANSPOSE ? panel_bytes >> 4 : 1) << 16;
-  const i64 descriptor = layout | shared_address(b) >> 4 & 0x3fff;
-#define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add)), "n"(int(TRANSPOSE))
-  if constexpr (COLUMNS == 8)
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE
-                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
-                 "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1, %38;}"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7) : INPUTS);
-  else
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32." TYPE "." TYPE
-                 " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, p, 1, 1, %14;}" : FOUR(0), FOUR(1) : INPUTS);
-}
-
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-DEVICE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-// wgmma is asynchronous, so the compiler must not move their registers' uses past this point.
-DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-template <class T, int N>
-DEVICE void pin(T (&all)[N]) {
-  _Pragma("unroll") for (T& x : all) pin(x);
-}
-
-#endif
-DEVICE void publish_to_tensor_cores() {
-#if WGMMA
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
 // 16 bytes to shared memory, or zeros if not `real`. They have arrived after finish_copies().
 DEVICE void start_copy(void* shared, const void* global, bool real) {
 #if ARCH >= 80
@@ -144,14 +113,6 @@ DEVICE void start_copy(void* shared, const void* global, bool real) {
 DEVICE void finish_copies() {
 #if ARCH >= 80
   asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-// Closes a group of copies, and waits until only so many groups are still under way.
-template <int RUNNING>
-DEVICE void finish_copies_but() {
-#if ARCH >= 80
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(RUNNING) : "memory");
 #endif
 }
 

@@ -1,5 +1,4 @@
 // Hopper's own instructions: the tensor memory accelerator (TMA), mbarriers and wgmma. They need sm_90a.
-// The host emulator replaces this file too.
 
 DEVICE void init_barrier(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
@@ -57,7 +56,7 @@ DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 // How wgmma finds a matrix in shared memory, in swizzled rows of WIDTH bytes. Adding 1 moves it by 16 bytes.
 template <int WIDTH>
 DEVICE i64 descriptor(const void* shared) {
-  return i64(WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3) << 62 | i64(WIDTH / 2) << 32 | 1 << 16 | shared_address(shared) >> 4 & 0x3fff;
+  return i64(WIDTH == 128 ? 1 : 3) << 62 | i64(WIDTH / 2) << 32 | 1 << 16 | shared_address(shared) >> 4 & 0x3fff;
 }
 
 #define SUMS_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
@@ -71,13 +70,17 @@ DEVICE i64 descriptor(const void* shared) {
   "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88," \
   "%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110," \
   "%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define WGMMA_OF(n, add) \
-  "{.reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32." TYPE "." TYPE
+#define WGMMA_IF(add) "{.reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64"
+#define WGMMA_OF(n, add) WGMMA_IF(add) "n" n "k16.f32." TYPE "." TYPE
 
 // c[64 x N] (+)= a[64 x 16] b^T across a warpgroup, from shared memory. Each warp holds 16 rows of c, as for mma().
-template <int N>
+// In E4M3 the same bytes hold 32 values of k.
+template <int N, bool E4M3 = false>
 DEVICE void start_product(float (*c)[4], i64 a, i64 b, bool add) {
-  if constexpr (N == 128)
+  if constexpr (E4M3)
+    asm volatile(WGMMA_IF("%130") "n256k32.f32.e4m3.e4m3 {" NAMES_128 "}, %128, %129, p, 1, 1;}"
+                 : SUMS_32(0), SUMS_32(8), SUMS_32(16), SUMS_32(24) : "l"(a), "l"(b), "r"(int(add)));
+  else if constexpr (N == 128)
     asm volatile(WGMMA_OF("128", "%66") " {" NAMES_64 "}, %64, %65, p, 1, 1, 0, 0;}"
                  : SUMS_32(0), SUMS_32(8) : "l"(a), "l"(b), "r"(int(add)));
   else

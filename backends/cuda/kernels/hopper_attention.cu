@@ -67,7 +67,7 @@ DEVICE void attend(const Args& a, Shared& shared, int warp) {
   auto release = [](Barrier& barrier) {
     if (threadIdx.x % 128 == 0) arrive(barrier);
   };
-  if (TURNS && warpgroup == GROUPS - 1) give_turn(1);
+  if (warpgroup == GROUPS - 1) give_turn(1);
   u32 n = 0;  // counts the tiles of keys
 
   each_item(a, [&](Item item, u32 round) {
@@ -81,7 +81,7 @@ DEVICE void attend(const Args& a, Shared& shared, int warp) {
       const i64 q = descriptor<PANEL>(shared.q[round % 2][0] + 64 * PANEL * warpgroup);
       const i64 k = descriptor<PANEL>(shared.k[n % STAGES]);
       shared.k_ring.await_full(n);
-      if (TURNS) await_turn(1 + warpgroup);
+      await_turn(1 + warpgroup);
       begin_products();
       UNROLL for (int byte = 0; byte < 2 * SIZE; byte += 32) {
         const int panel = byte / PANEL * PANEL, within = byte % PANEL;
@@ -97,9 +97,7 @@ DEVICE void attend(const Args& a, Shared& shared, int warp) {
         UNROLL for (int j = 0; j < PANELS; j++) start_product<PANEL / 2>(y + j * PANEL / 16, p[i], v + (j * KEYS + 16 * i) * PANEL / 16);
       commit_products();
     };
-    auto pass_turn = [&] {
-      if (TURNS) give_turn(1 + (warpgroup + 1) % GROUPS);
-    };
+    auto pass_turn = [&] { give_turn(1 + (warpgroup + 1) % GROUPS); };
     auto softmax = [&](int base) {
       pin(s), release(shared.k_ring.empty[n++ % STAGES]);
       if (base + KEYS > min(visible[0], visible[1])) {
@@ -119,8 +117,8 @@ DEVICE void attend(const Args& a, Shared& shared, int warp) {
       }
       UNROLL for (int r = 0; r < 2; r++) total[r] = total[r] * correction[r] + sums[2 * r] + sums[2 * r + 1];
     };
-    auto finish_values = [&] {
-      finish_products<0>(), pin(y), pin(p), release(shared.v_ring.empty[(n - 1 - OVERLAP) % STAGES]);
+    auto finish_values = [&](u32 tile) {
+      finish_products<0>(), pin(y), pin(p), release(shared.v_ring.empty[tile % STAGES]);
     };
     auto pack_and_rescale = [&] {
       UNROLL for (int i = 0; i < KEYS / 4; i++) p[i / 4][i % 4] = pack(s[i / 2][i % 2 * 2], s[i / 2][i % 2 * 2 + 1]);
@@ -128,24 +126,16 @@ DEVICE void attend(const Args& a, Shared& shared, int warp) {
     };
 
     shared.q_ring.await_full(round);
-#if OVERLAP
-    // The values of one tile are multiplied during the softmax of the next.
     start_scores(), pass_turn(), finish_products<0>(), softmax(0), pack_and_rescale();
     for (int base = KEYS; base < item.end; base += KEYS) {
       start_scores(), start_values(n - 1), pass_turn();
       finish_products<1>(), softmax(base);
-      if (LATE) pin(s), shared.q_ring.await_full(round);  // ptxas moves no wait for wgmma above this one
-      finish_values(), pack_and_rescale();
+      // ptxas would wait for the values before the softmax, but not past this other wait, which is long over.
+      if (GROUPS == 3 || SIZE == 128) pin(s), shared.q_ring.await_full(round);
+      finish_values(n - 2), pack_and_rescale();
     }
     release(shared.q_ring.empty[round % 2]);
-    start_values(n - 1), finish_products<0>(), pin(y), pin(p), release(shared.v_ring.empty[(n - 1) % STAGES]);
-#else
-    for (int base = 0; base < item.end; base += KEYS) {
-      start_scores(), pass_turn(), finish_products<0>(), softmax(base), pack_and_rescale();
-      start_values(n - 1), finish_values();
-    }
-    release(shared.q_ring.empty[round % 2]);
-#endif
+    start_values(n - 1), finish_values(n - 1);
 
     UNROLL for (int r = 0; r < 2; r++) {
       const float share = __fdividef(1, sum_lanes<4>(total[r]));
@@ -165,10 +155,10 @@ KERNEL(128 * (GROUPS + 1), 1) {
   start_next_kernel();
   await_inputs();
   if (warp >= 4 * GROUPS) {
-    keep_registers<GROUPS == 2 ? 56 : GROUPS == 3 ? 32 : 24>();
+    keep_registers<GROUPS == 2 ? 56 : 32>();
     if (warp == 4 * GROUPS) load_tiles(a, shared);
   } else {
-    take_registers<GROUPS == 2 ? 224 : GROUPS == 3 ? 160 : 112>();
+    take_registers<GROUPS == 2 ? 224 : 160>();
     attend(a, shared, warp);
   }
 }

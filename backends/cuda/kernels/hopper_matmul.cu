@@ -1,18 +1,20 @@
-// y = act(x W^T + bias) on Hopper, for many rows. cuBLAS's own GELU is the tanh form, and a separate pass for
-// the exact one would add a third to the time.
+// y = act(x W^T + bias) + residual on Hopper, for many rows. cuBLAS's own GELU is the tanh form, and a separate
+// pass for the exact one would add a third to the time. With FP8, x and W have a scale for each row.
 //
 // A block stays on its processor, and makes one tile of y after another. One warp loads through the TMA. Two
-// warpgroups multiply 64 rows each, and leave them in shared memory. Three more warps apply the activation
-// and store the tile while the next is multiplied. The blocks of a cluster share their tile of W.
+// warpgroups multiply 64 rows each, and leave them in shared memory. Three more warps finish the tile
+// and store it while the next is multiplied. The blocks of a cluster share their tile of W.
 
 struct Args {
   TensorMap x, weight;
-  const Half* bias;
+  const Half *bias, *residual;
+  const float *row_scale, *column_scale;
   Half* y;
-  int rows, outputs, inputs;
+  int rows, outputs, inputs;  // fp8 inputs count in pairs
 };
 
-constexpr int ROWS = 128, COLUMNS = 256, STORING_WARPS = 3;
+constexpr int ROWS = 128, COLUMNS = 256, PANEL = 128, STAGES = 3, STORING_WARPS = 3;
+constexpr float UNIT = FP8 ? 65536 : 1;  // of the unscaled sums, so that 8,192 times 448 squared fits float16
 
 struct Shared {
   char x[STAGES][ROWS * PANEL], weight[STAGES][COLUMNS * PANEL];
@@ -55,29 +57,48 @@ DEVICE void multiply_tiles(const Args& a, Shared& shared, int warp) {
       const i64 x = descriptor<PANEL>(shared.x[n % STAGES] + warp / 4 * 64 * PANEL);
       const i64 weight = descriptor<PANEL>(shared.weight[n % STAGES]);
       shared.inputs.await_full(n), begin_products();
-      UNROLL for (int i = 0; i < PANEL / 16; i += 2) start_product<COLUMNS>(c, x + i, weight + i, k || i);
+      UNROLL for (int i = 0; i < PANEL / 16; i += 2) start_product<COLUMNS, FP8>(c, x + i, weight + i, k || i);
       commit_products(), finish_products<1>();
       if (k) release(n - 1);
     }
     shared.results.await_empty(tile);
     finish_products<0>(), pin(c), release(n - 1);
     UNROLL for (int i = 0; i < COLUMNS / 8; i++)
-      UNROLL for (int r = 0; r < 2; r++) shared.y[16 * warp + 8 * r + g][i ^ g].w[t] = pack(c[i][2 * r], c[i][2 * r + 1]);
+      UNROLL for (int r = 0; r < 2; r++)
+        shared.y[16 * warp + 8 * r + g][i ^ g].w[t] = pack(c[i][2 * r] * (1 / UNIT), c[i][2 * r + 1] * (1 / UNIT));
     arrive(shared.results.full[0]);
   });
 }
 
 DEVICE void store_tiles(const Args& a, Shared& shared, int warp) {
+  constexpr int AHEAD = RESIDUAL ? 11 : FP8 ? 4 : 2;  // rows whose loads are under way
   const int lane = threadIdx.x % 32;
   each_tile(a, [&](int row, int first_column, u32 tile) {
     const int column = first_column + 8 * lane, rows = column < a.outputs ? min(ROWS, a.rows - row) : 0;
+    const i64 corner = i64(row) * a.outputs + column;
     const Floats bias = widen(a.bias && rows > 0 ? load(a.bias + column) : Vec{});
+    Floats scales;
+    UNROLL for (int j = 0; j < 8; j++) scales.f[j] = FP8 && rows > 0 ? a.column_scale[column + j] * UNIT : 1;
+    Vec residuals[AHEAD] = {};
+    float row_scales[AHEAD];
+    auto fetch = [&](int n, int i) {
+      if (RESIDUAL && i < rows) residuals[n] = load(a.residual + corner + i * a.outputs);
+      if (FP8 && i < rows) row_scales[n] = a.row_scale[row + i];
+    };
+    UNROLL for (int n = 0; n < AHEAD; n++) fetch(n, warp + n * STORING_WARPS);
     shared.results.await_full(tile);
-    _Pragma("unroll 2") for (int i = warp; i < rows; i += STORING_WARPS) {
-      Floats y = widen(load(&shared.y[i][lane ^ i % 8]));
-      UNROLL for (int j = 0; j < 8; j++) y.f[j] = activate<ACT>(y.f[j] + bias.f[j], 0);
-      *(Vec*)(a.y + i64(row + i) * a.outputs + column) = narrow(y);
-    }
+    for (int base = warp; base < rows; base += AHEAD * STORING_WARPS)
+      UNROLL for (int n = 0; n < AHEAD; n++) {
+        const int i = base + n * STORING_WARPS;
+        Floats y = widen(load(&shared.y[i % ROWS][lane ^ i % 8]));
+        const Floats residual = widen(residuals[n]);
+        UNROLL for (int j = 0; j < 8; j++) {
+          y.f[j] = activate<ACT>((FP8 ? y.f[j] * row_scales[n] * scales.f[j] : y.f[j]) + bias.f[j], 0);
+          if (RESIDUAL) y.f[j] += residual.f[j];
+        }
+        fetch(n, i + AHEAD * STORING_WARPS);
+        if (i < rows) *(Vec*)(a.y + corner + i * a.outputs) = narrow(y);
+      }
     arrive(shared.results.empty[0]);
   });
 }

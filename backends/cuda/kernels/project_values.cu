@@ -17,6 +17,8 @@ KERNEL(THREADS, 1) {
   const int first_row = blockIdx.y * 8, k = warp * STEPS * 32 + 8 * t;
   const i64 first = (i64(min(first_row + g, a.rows - 1)) * heads + head) * a.splits;
   start_next_kernel();
+  constexpr int BYTES = SIZE * D * (INT8 ? 1 : 2);  // of a head's weights
+  for (int i = 128 * tid; blockIdx.y == 0 && i < BYTES; i += 128 * THREADS) prefetch(a.weight + i64(head) * BYTES + i);
   await_inputs();
 
   float top = -1e30f, total = 0;
