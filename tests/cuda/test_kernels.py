@@ -75,6 +75,15 @@ def test_attention_to_the_encoder_at_the_edges_of_its_tiles(keys, batch, monkeyp
     )
 
 
+def test_attention_to_the_encoder_rescales_when_a_late_key_stands_out():
+    ops = open_backend("cuda", "float16")
+    ops.device.processors = 1  # so that one block takes all the keys
+    case = doctor.case_for(ops, "attend_to_encoder", length=1, heads=2, keys=200, batch=1)
+    case["states"][:, :100] /= 8
+    case["states"][:, 170] *= 8
+    check_case(ops, "attend_to_encoder", case)
+
+
 @pytest.mark.parametrize("past", [0, 1, 127, 128, 129, 255, 256])
 def test_decode_attention_at_the_edges_of_a_split(past):
     check_case(open_backend("cuda"), "attend", length=1, past=past)
