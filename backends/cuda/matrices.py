@@ -1,5 +1,6 @@
 """Launches of the kernels for embeddings, norms and matmuls."""
 
+from itertools import pairwise
 from typing import Any
 
 from refimpl.reference.arrays import Array
@@ -79,18 +80,22 @@ class MatrixOps(KernelOps):
             or (dtype == self.wide and w.bias is not None)
         ):
             return self.reference.linear(x, w, act, residual).astype(dtype, copy=False)
-        # A vocabulary is often odd, and cuBLAS is fast only if the rows of its result start on 16 bytes.
-        pitch = ceil_div(height, 8) * 8 if dtype == self.wide else height
-        y = self.xp.empty((*x.shape[:-1], pitch), dtype)[..., :height]
         weight = self.gather_rows(None, (height,), w, None) if int8 else w.weight
-        if dtype == self.dtype and self.hopper_is_faster(rows, height, act, False):
+        if dtype == self.wide:
+            return self.wide_matmul(x, weight)
+        y = self.xp.empty((*x.shape[:-1], height), dtype)
+        if self.hopper_is_faster(rows, height, act, False):
             return self.hopper_matmul(x, weight, w.bias, act, residual, y)
-        # It is slow too unless their length is a multiple of 8, so the last few columns are made apart.
-        edge = height // 8 * 8 if pitch > height > 8 and residual is None else height
-        self.device.matmul(x, weight[:edge], w.bias, residual, y[..., :edge])
-        if edge < height:
-            self.device.matmul(x, weight[edge:], None, None, y[..., edge:])
+        self.device.matmul(x, weight, w.bias, residual, y)
         return self.activated(y, act)
+
+    def wide_matmul(self, x: Array, weight: Array) -> Array:
+        """Logits. cuBLAS is slow unless their rows are multiples of 8, so the last few columns come apart."""
+        height, edge = len(weight), len(weight) // 8 * 8
+        y = self.xp.empty((*x.shape[:-1], ceil_div(height, 8) * 8), self.wide)
+        for start, stop in pairwise(sorted({0, edge, height})):
+            self.device.matmul(x, weight[start:stop], None, None, y[..., start:stop])
+        return y[..., :height]
 
     own = "act fp8"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, repeat
+from itertools import accumulate, repeat, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -74,51 +74,55 @@ class Passes:
 
     def teacher_force(self, items: Sequence[Forced]) -> Iterator[tuple[Array, Array]]:
         """The log-probability of each token of each text, and the frame at which it is spoken."""
-        ops, xp, decoder = self.ops, self.ops.xp, self.weights.decoder
-        firsts = np.array([len(item.prompt) - 1 for item in items])  # the positions that predict the texts
+        ops, xp = self.ops, self.ops.xp
+        sequences = [[*item.prompt, *item.text, self.controls.eot] for item in items]
+        ids = np.array(list(zip_longest(*sequences, fillvalue=0)), np.int32).T.copy()  # none sees its padding
+        # `rows` has the positions that predict each text and its end, counted through the whole batch.
         sizes = np.array([(len(item.text) + 1, max(item.frames // 2, 1)) for item in items])
-        ends, columns = firsts + sizes[:, 0] + 1, int(sizes[:, 1].max())
-        ids = np.full((len(items), ends.max()), self.controls.eot, np.int32)  # no position sees its padding
-        for row, item, end in zip(ids, items, ends):
-            row[: end - 1] = item.prompt + item.text
-        by_head, attention = any(item.wants_attention for item in items), list[Array]()
+        starts = [[i * ids.shape[1] + len(item.prompt) - 1] for i, item in enumerate(items)]
+        rows = np.minimum(starts + np.arange(sizes[:, 0].max()), ids.size - 1).astype(np.int32)
+        scored = (np.arange(rows.shape[1]) < sizes[:, :1] - 1) & [[item.scored] for item in items]
         with ops.active():
-            content = np.arange(columns) < sizes[:, 1, None, None, None]
-            mask = ops.asarray(np.where(content, 0, -np.inf).astype(ops.wide))
-            tokens, pos = ops.asarray(ids), positions(ops, *ids.shape)
-            x = next(whisper.states(ops, decoder, tokens, pos, None, ()))
-            audio = self.scheduler.batches.cross_kv([item.encoded for item in items])
-            for layer, (block, kv) in enumerate(zip(decoder.blocks, audio)):
-                if layer in self.heads:
-                    heads = ops.asarray(np.array(self.heads[layer], np.int32))
-                    scores = whisper.cross_scores(ops, block, x, pos, kv, heads)
-                    attention.append(softmax(xp, scores[..., :columns] + mask))
-                    if not by_head:
-                        attention = [xp.sum(xp.concat(attention, axis=1), axis=1, keepdims=True)]
-                if layer >= max(self.heads) and not any(item.scored for item in items):
-                    break
-                x = whisper.decoder_block(ops, block, x, pos, None, kv)
-            weights = xp.concat(attention, axis=1)
-            rows = np.minimum(firsts[:, None] + np.arange(sizes[:, 0].max()), ids.shape[1] - 1)
-            rows = (rows + ids.shape[1] * np.arange(len(items))[:, None]).astype(np.int32)
-            summed = xp.take(
-                xp.reshape(xp.sum(weights, axis=1), (-1, columns)), ops.asarray(rows.ravel()), axis=0
-            )
-            frames = ops.start_download(ops.token_frames(xp.reshape(summed, (*rows.shape, columns)), sizes))
-            scored = (np.arange(rows.shape[1]) < sizes[:, :1] - 1) & [[item.scored] for item in items]
-            parts = self.logprobs(
-                xp.reshape(x, (-1, x.shape[2])), rows[scored], ids.ravel()[rows[scored] + 1]
-            )
-            heads_apart = ops.to_numpy(weights) if by_head else weights
+            states, attention = self.attend(items, ops.asarray(ids), sizes[:, 1])
+            parts = self.logprobs(states, rows[scored], ids.ravel()[rows[scored] + 1])
+            summed = xp.reshape(xp.sum(attention, axis=1), (ids.size, -1))
+            summed = xp.reshape(xp.take(summed, ops.asarray(rows.ravel()), axis=0), (*rows.shape, -1))
+            frames = ops.start_download(ops.token_frames(summed, sizes))
+            by_head = ops.to_numpy(attention) if any(item.wants_attention for item in items) else attention
 
         def answers() -> Iterator[tuple[Array, Array]]:
             logprobs = np.zeros(rows.shape, ops.wide)
             logprobs[scored] = np.concatenate([[], *(wait() for wait in parts)])
             for i, item in enumerate(items):
-                where = heads_apart[i, :, : ends[i], : sizes[i, 1]] if item.wants_attention else None
-                yield logprobs[i, : len(item.text)], frames()[i, : len(item.text)] if where is None else where
+                if item.wants_attention:
+                    yield logprobs[i, : len(item.text)], by_head[i, :, : len(sequences[i]), : sizes[i, 1]]
+                else:
+                    yield logprobs[i, : len(item.text)], frames()[i, : len(item.text)]
 
         return answers()
+
+    def attend(self, items: Sequence[Forced], tokens: Array, lengths: Array) -> tuple[Array, Array]:
+        """The last states as [B*T,D], and the alignment heads' [B,H,T,S] attention within each length.
+
+        The heads are summed unless an item wants them apart, and the states are right only if one is scored.
+        """
+        ops, xp, decoder = self.ops, self.ops.xp, self.weights.decoder
+        content = np.arange(lengths.max()) < lengths[:, None, None, None]
+        mask, attention = ops.asarray(np.where(content, 0, -np.inf).astype(ops.wide)), list[Array]()
+        pos = positions(ops, *tokens.shape)
+        x = next(whisper.states(ops, decoder, tokens, pos, None, ()))
+        audio = self.scheduler.batches.cross_kv([item.encoded for item in items])
+        for layer, (block, kv) in enumerate(zip(decoder.blocks, audio)):
+            if layer in self.heads:
+                heads = ops.asarray(np.array(self.heads[layer], np.int32))
+                scores = whisper.cross_scores(ops, block, x, pos, kv, heads)
+                attention.append(softmax(xp, scores[..., : mask.shape[3]] + mask))
+                if not any(item.wants_attention for item in items):
+                    attention = [xp.sum(xp.concat(attention, axis=1), axis=1, keepdims=True)]
+            if layer >= max(self.heads) and not any(item.scored for item in items):
+                break
+            x = whisper.decoder_block(ops, block, x, pos, None, kv)
+        return xp.reshape(x, (-1, x.shape[2])), xp.concat(attention, axis=1)
 
     def logprobs(self, states: Array, rows: Array, tokens: Array) -> list[Callable[[], Array]]:
         """Downloads of these tokens' log-probabilities among the text tokens, after these rows of states."""
@@ -126,12 +130,10 @@ class Passes:
         downloads = []
         for part in (slice(start, start + LOGIT_ROWS) for start in range(0, len(rows), LOGIT_ROWS)):
             logits = ops.logits(xp.take(states, ops.asarray(rows[part]), axis=0), decoder.norm, decoder.head)
-            ids = xp.arange(logits.shape[1])
+            ids, chosen = xp.arange(logits.shape[1]), ops.asarray(tokens[part, None].astype(np.int64))
             logits = xp.where((ids < controls.eot) | (ids >= controls.timestamp_end), logits, -np.inf)
-            chosen = ops.asarray(tokens[part, None].astype(np.int64))
-            downloads.append(
-                ops.start_download(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=1)[:, 0])
-            )
+            logprobs = xp.take_along_axis(log_softmax(xp, logits), chosen, axis=1)
+            downloads.append(ops.start_download(logprobs[:, 0]))
         return downloads
 
 
