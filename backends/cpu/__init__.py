@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.backend import Ops
 from refimpl.reference.arrays import Array
 from refimpl.reference.sampling import Masks, Rows, Rules
-from refimpl.reference.weights import KV, Activation, LayerNorm, Linear, RMSNorm
+from refimpl.reference.weights import KV, Activation, Encoded, LayerNorm, Linear, RMSNorm
 
 from . import attention, elementwise, linear, sampling, vad
 from .threads import pool
@@ -42,6 +42,11 @@ class CpuOps(Ops):
 
     def attention(self, q: Array, kv: KV, pos: Array | None = None) -> Array:
         return attention.attention(self.widen(q), kv, pos)
+
+    def attend_to_encoder(self, q: Array, w: Linear, audio: Encoded) -> Array:
+        if q.shape[1] > 1 or w.weight.dtype != q.dtype:
+            return super().attend_to_encoder(q, w, audio)
+        return attention.attend_to_encoder(q[:, 0], w, audio.states[audio.slot])
 
     def attend(
         self, q: Array, k: Array, v: Array, pos: Array | None, inv_freq: Array | None, cache: KV | None

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.lib import introspect
 
 from refimpl.reference.arrays import Array
-from refimpl.reference.weights import KV
+from refimpl.reference.ops import softmax
+from refimpl.reference.weights import KV, Linear
 
 from .buffers import empty
 from .elementwise import REFERENCE
@@ -119,6 +120,14 @@ def attention(q: Array, kv: KV, pos: Array | None) -> Array:  # [B,T,H,d] -> [B,
     out = empty(grouped.shape, q.dtype)
     pool.each(lambda block: attend(grouped, kv, pos, out, block), blocks)
     return out.reshape(batch, length, -1)
+
+
+def attend_to_encoder(q: Array, w: Linear, states: Array) -> Array:  # [B,H,d], [B,S,D] -> [B,1,H*d]
+    """With one query, it is cheaper to move it through the weights than to make every key and value."""
+    keys, values = w.weight.reshape(2, *q.shape[1:], -1)  # [H,d,D] each
+    scores = (q.swapaxes(0, 1) @ keys).swapaxes(0, 1) @ states.swapaxes(1, 2) / math.sqrt(q.shape[2])
+    y = (softmax(np, scores) @ states).swapaxes(0, 1) @ values.swapaxes(1, 2)
+    return y.swapaxes(0, 1).reshape(len(q), 1, -1) + (0 if w.bias is None else w.bias[len(w.bias) // 2 :])
 
 
 def update_kv_cache(cache: KV, k: Array, v: Array, pos: Array) -> KV:

@@ -20,6 +20,8 @@ LONG_PAUSE = 100  # frames; a longer pause is taken out,
 PADDING = 30  # except for this many frames on each side
 SHORT_PAUSE = 20  # frames; a shorter one is a consonant
 PHRASE = 600  # frames that a phrase lasts at most
+WORD = 20  # frames of sure speech that must hold a word
+SLACK, MAX_GAIN = 3, 15  # decibels by which a phrase may be quieter than the loudest, and is raised at most
 WINDOW_COST = 100  # of one more encoder pass, on the scale of `Chunk.cut_costs`
 
 
@@ -102,11 +104,11 @@ class Chunk:
 
     @cached_property
     def cut_costs(self) -> Array:
-        """The harm of a cut at each frame: about 0 in a clear pause, and 60 in a loud vowel."""
+        """The harm of a cut at each frame: about 0 in a clear pause, and 150 in a loud vowel."""
         level = np.maximum(self.decibels, self.decibels.max() - 50)  # digital silence is no better a pause
         level = (smooth(level, 15) + smooth(level, 40)) / 2
         low, high = -moving_max(-level, 1000), moving_max(level, 1000)  # noise makes pauses shallow
-        return 45 * (level - low) / np.maximum(high - low, 1) + 20 * smooth(self.speech, 20)
+        return 130 * ((level - low) / np.maximum(high - low, 1)) ** 2 + 20 * smooth(self.speech, 20)
 
     def best_pause(self, first: int, last: int) -> int:
         return first + int(self.cut_costs[first : last + 1].argmin())
@@ -140,6 +142,14 @@ class Chunk:
     def quiet(self) -> Array:
         """The frames in pauses. The VAD bridges short ones, so these are found by their loudness."""
         return (self.speech <= SPEECH) | (smooth(self.decibels, 5) < moving_max(self.decibels, 200) - 30)
+
+    def gains(self) -> Array:
+        """Each frame's factor that raises quiet phrases. Whisper skips a speaker who is quieter than another."""
+        starts, stops = np.transpose(self.phrases)
+        levels = np.maximum.reduceat(smooth(self.decibels, 10), starts)
+        sure = np.add.reduceat(self.speech > SURE_SPEECH, starts) >= WORD
+        decibels = sure * np.clip(levels.max(where=sure, initial=-200) - levels - SLACK, 0, MAX_GAIN)
+        return (10 ** (smooth(decibels.repeat(stops - starts), 10) / 20)).astype(np.float32)
 
     @cached_property
     def phrases(self) -> list[tuple[int, int]]:

@@ -15,7 +15,7 @@ import numpy as np
 from ..engine import Work
 from ..reference.arrays import Array
 from ..transcript import Segment, Transcript
-from ..transcription.chunks import ONSET, SURE_SPEECH, Chunk
+from ..transcription.chunks import ONSET, SURE_SPEECH, WORD, Chunk
 from ..transcription.languages import CODES
 from ..transcription.longform import Transcription
 from . import language
@@ -25,8 +25,9 @@ from .segments import segments_of
 from .sequential import is_anomalous
 
 Spans = list[tuple[int, int]]  # of frames
-WORD = 20  # frames of sure speech that must hold a word,
-SENTENCE = 200  # and those that must hold several
+Tokens = Sequence[int]
+Decoded = Work[DecodingResult]
+SENTENCE = 200  # frames of sure speech that must hold several words
 FRAMES_PER_TOKEN = 100  # of sure speech, at most
 CERTAIN = 0.98  # the VAD reaches this in nearly every sentence, and hardly ever in music
 PROOF = 4.0  # nats that doubtful text must gain by its audio, and half a nat more for each second
@@ -38,7 +39,6 @@ class Chunked(Transcription):
         conditioned = self.options.condition_on_previous_text
         self.serial = live if conditioned is None else conditioned
         self.heard = np.zeros(len(decoding.controls.languages), int)  # frames of each language so far
-        self.mixed: set[int] = set()  # the languages that have been found to share a chunk
         self.history: dict[int | None, list[int]] = {}  # by channel
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
@@ -62,20 +62,19 @@ class Chunked(Transcription):
         codes = dict.fromkeys(segment.language for segment in transcript.segments)
         transcript.language = max(codes, key=seconds, default=self.options.language)
 
-    def segments(
-        self, chunk: Chunk, history: Sequence[int] = (), code: str | None = None
-    ) -> Work[list[Segment]]:
+    def segments(self, chunk: Chunk, history: Tokens = (), code: str | None = None) -> Work[list[Segment]]:
         """A chunk's segments in any order. The language is detected, unless it is given."""
         decoding, code = self.decoding, code or self.decoding.language
         encoded = yield from decoding.encode(chunk)
         if code is not None:
             result = yield from self.decode(chunk, encoded, code, history)
         else:
-            p = yield from language.detect(decoding, chunk, encoded)
-            if at := (yield from language.find_change(decoding, chunk, encoded, p, self.mixed)):
-                short, long = sorted([chunk[:at], chunk[at:]], key=len)  # the long one shows what is usual
+            p, foreign = yield from language.detect(decoding, chunk, encoded)
+            if foreign.any():
+                short, long = sorted([chunk[foreign], chunk[~foreign]], key=len)  # long shows what is usual
                 return (yield from self.segments(long)) + (yield from self.segments(short))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
+        result = yield from self.fall_back(chunk, encoded, result, history)
         if not result.tokens or (result.silent(self.options) and not self.sure(chunk).any()):
             return []
         return (yield from self.checked(chunk, encoded, result))
@@ -84,40 +83,40 @@ class Chunked(Transcription):
         """The frames that the VAD is sure are speech."""
         return (chunk.speech > SURE_SPEECH) & ~chunk.quiet & self.has_vad
 
-    def decode_likeliest(
-        self, chunk: Chunk, encoded: Array, p: Array, history: Sequence[int]
-    ) -> Work[DecodingResult]:
+    def decode(self, chunk: Chunk, encoded: Array, code: str, history: Tokens, n: int = 0) -> Decoded:
+        """Previous text in another language would make Whisper translate."""
+        usual = code == CODES[self.heard.argmax()] or not self.heard.any()
+        return self.decoding.decode(encoded, int(chunk.frames[0]), code, history if usual else (), n)
+
+    def decode_likeliest(self, chunk: Chunk, encoded: Array, p: Array, history: Tokens) -> Decoded:
         """Decode in each language that is a candidate, and keep the best text that is not a loop.
 
         A clear detection counts for the other chunks meanwhile. So a chunk in a recording's first batch
         learns the usual language from those beside it, and may then have one more candidate.
         """
         results, vote = dict[int, DecodingResult](), len(chunk) * (p > language.CLEAR)
-        while (bonuses := language.candidates(chunk, p, self.heard)).keys() - results:
-            i = next(i for i in bonuses if i not in results)
-            usual = i == self.heard.argmax() or not self.heard.any()
+        while untried := (bonuses := language.candidates(chunk, p, self.heard)).keys() - results:
+            work = self.decode(chunk, encoded, CODES[i := min(untried)], history)
             self.heard += vote
-            results[i] = yield from self.decode(chunk, encoded, CODES[i], history if usual else ())
+            results[i] = yield from work
             self.heard -= vote
-        best = max(
-            bonuses,
-            key=lambda i: (not results[i].repetitive(self.options), results[i].avg_logprob + bonuses[i]),
-        )
+        fluent = [i for i in bonuses if not results[i].repetitive(self.options)] or list(bonuses)
+        best = max(fluent, key=lambda i: results[i].avg_logprob + bonuses[i])
         self.heard[best] += math.ceil(len(chunk) * p[best])
         return results[best]
 
-    def decode(self, chunk: Chunk, encoded: Array, code: str, history: Sequence[int]) -> Work[DecodingResult]:
+    def fall_back(self, chunk: Chunk, encoded: Array, result: DecodingResult, history: Tokens) -> Decoded:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""
-        options, results, speech = self.options, list[DecodingResult](), self.sure(chunk).sum()
+        options, results, speech = self.options, [result], self.sure(chunk).sum()
         worthwhile = not self.has_vad or (speech >= SENTENCE and chunk.speech.max() > CERTAIN)
-        for n in range(len(options.temperature) if worthwhile else 1):
-            result = yield from self.decoding.decode(encoded, int(chunk.frames[0]), code, history, n)
-            results.append(result)
+        for n in range(1, len(options.temperature) if worthwhile else 1):
             miscounted = result.repetitive(options) or FRAMES_PER_TOKEN * len(result.tokens) < speech
             left_to_cutting = miscounted and (result.stopped or len(chunk.phrases) > 1)
             if left_to_cutting or not result.needs_fallback(options):
                 break
             history = () if result.repetitive(options) else history  # it may have fed the loop
+            result = yield from self.decode(chunk, encoded, result.language, history, n)
+            results.append(result)
         # A loop has a high probability. Even so it is better than the gibberish of a high temperature.
         return max(results, key=lambda result: result.avg_logprob - 1.5 * result.repetitive(options))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..engine import Batched, Job, Request, Work
 from ..reference.arrays import Array
-from ..reference.mel import FRAME
+from ..reference.mel import FRAME, HOP
 from ..reference.sampling import Rules, Timestamps
 from ..transcript import Segment
 from ..transcription.chunks import Chunk
@@ -94,6 +94,8 @@ class Decoding:
 
     def encode(self, chunk: Chunk) -> Work[Array]:
         samples = chunk.samples(half := FRAME // 2)
+        frames = samples[half:-half].reshape(-1, HOP)
+        frames *= chunk.gains()[:, None]
         if (peak := max(samples.max(), -samples.min(), 1e-12)) < QUIET:
             samples *= QUIET / peak
         samples[:half] = samples[2 * half : half : -1]  # mirrored, as at the start of a recording

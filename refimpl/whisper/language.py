@@ -6,6 +6,7 @@ import numpy as np
 
 from ..engine import Work
 from ..reference.arrays import Array
+from ..reference.mel import WINDOW_FRAMES
 from ..transcript import Segment
 from ..transcription.chunks import SPEECH, Chunk
 from ..transcription.longform import Transcription
@@ -13,18 +14,36 @@ from .decoding import Decoding
 
 CLEAR, RULED_OUT = 0.8, 0.01  # probabilities that settle a language, for and against
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
-UNMIXED = 0.97  # a chunk that is this sure of its language seldom has another in it
-PHRASE_STATES = 150  # encoder states that stand for a phrase
 
 
 def probabilities(decoding: Decoding, encoded: Array, rows: Array) -> Work[Array]:
     return (yield decoding.batched(decoding.passes.detect_language, (encoded, rows)))
 
 
-def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[Array]:
-    """Every fourth state of a long chunk tells as much as all of them, for a quarter of the cost."""
-    states = np.arange(0, 1500, 4 if len(chunk) > 1000 else 1)
-    return (yield from probabilities(decoding, encoded, states[None]))[0]
+def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[tuple[Array, Array]]:
+    """The chunk's probability of each language, and a mask of its frames that seem to be in another.
+
+    In one pass, the decoder listens to the whole window and to each phrase's encoder states alone. For a
+    long chunk, a sixth of the states tell as much as all of them.
+    """
+    phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
+    long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
+    spans = np.array([(0, WINDOW_FRAMES), *(long if len(long) > 1 else [])])
+    rows = (
+        np.linspace(spans[:, 0], spans[:, 1] - 1, 250 if len(chunk) > 1000 else 1500, axis=1).astype(int) // 2
+    )
+    found = yield from probabilities(decoding, encoded, rows)
+    p, odds, main = found[0], found[1:], found[0].argmax()
+    evidence = np.diff(spans[1:])[:, 0] @ (odds > CLEAR)
+    evidence[main] = 0
+    if evidence.max() >= ENOUGH:
+        other = evidence.argmax()
+        telling = odds[:, [main, other]].max(axis=1) > 0.5
+        spans, foreign = chunk.frames[long[telling] - [0, 1]], odds[telling, other] > odds[telling, main]
+        for start, stop in phrases:  # one that tells nothing goes with the nearest that does
+            middle = chunk.frames[(start + stop) // 2]
+            mask[start:stop] = foreign[np.maximum(spans[:, 0] - middle, middle - spans[:, 1]).argmin()]
+    return p, mask & ~mask.all()
 
 
 def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
@@ -46,49 +65,6 @@ def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
     return {i: bonus for i, bonus in bonuses.items() if bonus > max(bonuses.values()) - 0.5}
 
 
-def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
-    """The frames whose phrases seem to be in one other language than the chunk's likeliest, as a mask.
-
-    The decoder listens to each phrase's encoder states alone. That is cheap but noisy, so it only nominates.
-    """
-    phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
-    long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
-    if len(long) < 2:
-        return mask
-    rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
-    odds = yield from probabilities(decoding, encoded, rows)
-    main, evidence = int(p.argmax()), np.diff(long)[:, 0] @ (odds > CLEAR)
-    evidence[main] = 0
-    if evidence.max() >= ENOUGH:
-        other = int(evidence.argmax())
-        telling = odds[:, [main, other]].max(axis=1) > 0.5
-        spans, foreign = chunk.frames[long[telling] - [0, 1]], odds[telling, other] > odds[telling, main]
-        for start, stop in phrases:  # one that tells nothing goes with the nearest that does
-            middle = chunk.frames[(start + stop) // 2]
-            mask[start:stop] = foreign[np.maximum(spans[:, 0] - middle, middle - spans[:, 1]).argmin()]
-    return mask & ~mask.all()
-
-
-def find_change(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, mixed: set[int]) -> Work[int]:
-    """Where to cut a chunk that holds two languages, or 0. `mixed` collects the languages that alternate.
-
-    The first time, the foreign phrases are encoded by themselves to make sure.
-    """
-    second, first = np.argsort(p)[-2:].tolist()
-    if p[first] > UNMIXED and first not in mixed:
-        return 0
-    foreign = yield from foreign_frames(decoding, chunk, encoded, p)
-    if foreign.sum() >= NEW and first not in mixed:
-        odds = yield from detect(decoding, chunk[foreign], (yield from decoding.encode(chunk[foreign])))
-        if odds.max() > CLEAR and odds.argmax() != first:
-            mixed |= {first, int(odds.argmax())}
-    if foreign.any() and first in mixed:
-        return int(min(np.flatnonzero(np.diff(foreign)) + 1, key=lambda at: chunk.cut_costs[at]))
-    if {first, second} <= mixed and p[second] > 1 - UNMIXED and len(chunk) > 4 * ENOUGH:
-        return chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)  # no phrase showed where
-    return 0
-
-
 class LanguagePoll(Transcription):
     """Decodes nothing, and collects each chunk's probabilities, weighted by its length."""
 
@@ -97,4 +73,5 @@ class LanguagePoll(Transcription):
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
         encoded = yield from self.decoding.encode(chunk)
-        self.votes.append(len(chunk) * (yield from detect(self.decoding, chunk, encoded)))
+        p, _ = yield from detect(self.decoding, chunk, encoded)
+        self.votes.append(len(chunk) * p)

@@ -76,7 +76,7 @@ def test_a_piece_whose_text_does_not_fit_is_heard_again_in_parts(edited, script)
     script(model, lambda prompt: [197] if prompt > 750 else [198, 2])
     result = model.transcribe(bursts(75), vad=False)
     assert_covers(result, 75, 30)
-    assert result.text == "b b b b"
+    assert result.text == "b b b"
 
 
 @pytest.mark.parametrize(
