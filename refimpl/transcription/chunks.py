@@ -144,7 +144,7 @@ class Chunk:
         return (self.speech <= SPEECH) | (smooth(self.decibels, 5) < moving_max(self.decibels, 200) - 30)
 
     def gains(self) -> Array:
-        """Each frame's factor that raises quiet phrases. Whisper skips a speaker who is quieter than another."""
+        """For each frame, a factor that raises quiet phrases. Whisper skips the quieter of two speakers."""
         starts, stops = np.transpose(self.phrases)
         levels = np.maximum.reduceat(smooth(self.decibels, 10), starts)
         sure = np.add.reduceat(self.speech > SURE_SPEECH, starts) >= WORD

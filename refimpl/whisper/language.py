@@ -12,7 +12,7 @@ from ..transcription.chunks import SPEECH, Chunk
 from ..transcription.longform import Transcription
 from .decoding import Decoding
 
-CLEAR, RULED_OUT = 0.8, 0.01  # probabilities that settle a language, for and against
+CLEAR = 0.8  # a probability that settles a language
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
 
 
@@ -29,10 +29,8 @@ def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[tuple[Array
     phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
     long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
     spans = np.array([(0, WINDOW_FRAMES), *(long if len(long) > 1 else [])])
-    rows = (
-        np.linspace(spans[:, 0], spans[:, 1] - 1, 250 if len(chunk) > 1000 else 1500, axis=1).astype(int) // 2
-    )
-    found = yield from probabilities(decoding, encoded, rows)
+    states = np.linspace(spans[:, 0], spans[:, 1] - 1, 250 if len(chunk) > 1000 else 1500, axis=1) // 2
+    found = yield from probabilities(decoding, encoded, states.astype(int))
     p, odds, main = found[0], found[1:], found[0].argmax()
     evidence = np.diff(spans[1:])[:, 0] @ (odds > CLEAR)
     evidence[main] = 0
@@ -57,7 +55,7 @@ def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
     if known.any() and (chunk.speech > SPEECH).sum() < NEW:
         rivals = [usual]
     elif known.any() and not known[first]:
-        rivals = [first, usual] if p[first] > CLEAR or p[usual] < RULED_OUT else [usual]
+        rivals = [first, usual] if p[first] > CLEAR or p[first] > 100 * p[usual] else [usual]
     else:
         rivals = [first, int(odds.argmax())] if odds.max() > 1 - CLEAR else [first]
     # A known language has a head start on a short chunk. A rival that is far behind is not worth decoding.
