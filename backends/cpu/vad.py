@@ -8,7 +8,6 @@ from refimpl.reference.weights import Linear
 from .threads import pool, spans
 
 COLUMNS = 1 << 16  # numbers that a thread unfolds at once; they stay in its cache
-LINE = 64  # bytes
 
 
 def valid_conv1d(x: Array, w: Linear, stride: int) -> Array:  # [B,T,in] -> [B,(T-taps)/stride+1,out]
@@ -27,12 +26,6 @@ def valid_conv1d(x: Array, w: Linear, stride: int) -> Array:  # [B,T,in] -> [B,(
     return y
 
 
-def aligned(shape: tuple[int, ...], like: Array) -> Array:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    raw = np.zeros(np.prod(shape) * like.itemsize + LINE, np.uint8)
-    return raw[-raw.ctypes.data % LINE :][: raw.size - LINE].view(like.dtype).reshape(shape)
-
-
 def bilstm(x: Array, recurrent: Array) -> Array:  # [B,T,2*4C], [2,4C,C] -> [B,T,2C]
     """A step is nine numpy calls on contiguous arrays, for all sequences and both directions.
 
@@ -41,12 +34,12 @@ def bilstm(x: Array, recurrent: Array) -> Array:  # [B,T,2*4C], [2,4C,C] -> [B,T
     """
     (batch, length, _), size = x.shape, recurrent.shape[2]
     x, recurrent = x.reshape(batch, length, 2, 4, size), recurrent.reshape(2, 4, size, size)
-    inputs, weight = np.empty((length, 4, 2, batch, size), x.dtype), aligned((4, 2, size, size), x)
+    inputs, weight = np.empty((length, 4, 2, batch, size), x.dtype), np.empty((4, 2, size, size), x.dtype)
     for place, (gate, scale) in enumerate([(1, 0.5), (0, 0.5), (2, 0.5), (3, 1)]):  # to the order o i f g
         np.multiply(x[:, :, 0, gate].swapaxes(0, 1), scale, out=inputs[:, place, 0])
         np.multiply(x[:, ::-1, 1, gate].swapaxes(0, 1), scale, out=inputs[:, place, 1])
         np.multiply(recurrent[:, gate].swapaxes(1, 2), scale / 2, out=weight[place])
-    work, states = aligned((6, 2, batch, size), x), aligned((length + 1, 2, batch, size), x)
+    work, states = (np.zeros((n, 2, batch, size), x.dtype) for n in (6, length + 1))
     z, sigmoids, i_f, g_c, (o, i, f, _, c, squashed) = work[:4], work[:3], work[1:3], work[3:5], work
     one, half = np.ones_like(sigmoids), np.full_like(c, 0.5)
     for x_t, h, new_h in zip(inputs, states, states[1:]):

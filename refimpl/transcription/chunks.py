@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..audio import Recording
 from ..reference.arrays import Array
@@ -32,10 +33,9 @@ def smooth(curve: Array, width: int) -> Array:
 
 
 def moving_max(curve: Array, width: int) -> Array:
-    """The largest value within `width` frames around each one. It looks at 41 of them."""
-    step = width // 40
-    peaks = np.lib.stride_tricks.sliding_window_view(np.pad(curve[::step], 20, "edge"), 41).max(axis=1)
-    return peaks.repeat(step)[: len(curve)]
+    """The largest value of about `width` frames around each one, in steps of a fortieth of that."""
+    peaks = np.maximum.reduceat(curve, np.arange(0, len(curve), step := width // 40))
+    return sliding_window_view(np.pad(peaks, 20, "edge"), 41).max(axis=1).repeat(step)[: len(curve)]
 
 
 def runs(mask: Array, shortest: int = 1) -> list[tuple[int, int]]:
@@ -72,10 +72,8 @@ class Chunk:
 
     def samples(self, margin: int | None = None) -> Array:
         """With a `margin`, the last frame is filled up, and so many zeros are added at each end."""
-        samples, available = (
-            np.zeros(len(self) * HOP + 2 * (margin or 0), np.float32),
-            self.recording.available,
-        )
+        samples = np.zeros(len(self) * HOP + 2 * (margin or 0), np.float32)
+        available = self.recording.available
         for a, b in pairwise([0, *self.joins, len(self)]):
             start, stop = self.frames[a] * HOP, (self.frames[b - 1] + 1) * HOP
             self.recording.read(start, min(stop, available), self.channel, samples[(margin or 0) + a * HOP :])
@@ -118,25 +116,21 @@ class Chunk:
 
         The cuts are a shortest path through the best place of each half second. Each also costs a window.
         """
-        if len(self.trimmed()) <= longest:
+        if len(whole := self.trimmed()) <= longest:
             return [], self
-        first, last = np.flatnonzero(self.speech > SPEECH)[[0, -1]]
-        start, stop = max(first - PADDING, 0), min(last + 1 + PADDING, len(self))
-        steps = np.arange(start, stop, 50)
-        places = np.array([start, *(self.best_pause(a, b - 1) for a, b in pairwise(steps[1:]))])
-        totals, following = self.cut_costs[places] + WINDOW_COST, {}
+        places = np.array([0, *(whole.best_pause(at, at + 49) for at in range(50, len(whole) - 50, 50))])
+        totals, following = whole.cut_costs[places] + WINDOW_COST, {}
         for i, reach in reversed(list(enumerate(places.searchsorted(places + longest, "right")))):
-            if (left := stop - places[i]) > longest:
+            if (left := (len(whole) - places[i]) / longest) > 1:
                 following[i] = i + 1 + totals[i + 1 : reach].argmin()
                 totals[i] += totals[following[i]]
-            elif ended:  # a short last chunk is heard badly
-                totals[i] += WINDOW_COST * max(1 / 4 - left / longest, 0)
-            else:
-                totals[i] += WINDOW_COST * left / longest
+            else:  # the rest will fill part of a window, or is the last chunk, which should not be short
+                totals[i] += WINDOW_COST * (max(1 / 4 - left, 0) if ended else left)
         chunks, i = [], 0
         while i in following:
-            chunks.append(self[places[i] : places[i := following[i]]].trimmed())
-        return chunks, self[places[i] :]
+            chunks.append(whole[places[i] : places[following[i]]].trimmed())
+            i = following[i]
+        return chunks, self[self.frames >= whole.frames[places[i]]]
 
     @cached_property
     def quiet(self) -> Array:
