@@ -18,7 +18,7 @@ from pathlib import Path
 import jiwer
 import soundfile
 
-PEERS = ["openai-whisper", "faster-whisper", "faster-whisper-batched"]
+PEERS = ["openai-whisper", "faster-whisper"]
 TIMED = ("meetings", "starts_ms")
 TOLERANCE = 0.25  # seconds by which the middle of a word may lie outside all speech
 
@@ -38,13 +38,11 @@ def load(system, size, folder):
         return lambda samples, **options: openai_whisper.transcribe(model, samples, **options)["segments"]
     from dataclasses import asdict
 
-    from faster_whisper import BatchedInferencePipeline
     from peers import on_cpu
 
     if not (converted := folder.parent / f"ctranslate2-{size}").exists():
         on_cpu.convert(size, str(converted))
     model = on_cpu.load_faster_whisper(str(converted))
-    model = BatchedInferencePipeline(model) if system.endswith("batched") else model
     greedy = {"beam_size": 1, "best_of": 1, "vad_filter": True}
     return lambda samples, **options: list(map(asdict, model.transcribe(samples, **greedy, **options)[0]))
 

@@ -30,13 +30,8 @@ def measure(samples, minutes, model, backend):
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         words = len(json.loads(path.with_suffix(".json").read_text())["text"].split())
-    seconds = round(usage.ru_utime + usage.ru_stime, 1)
-    return {
-        "minutes": minutes,
-        "peak_mb": round(usage.ru_maxrss / 976.5625),
-        "cpu_s": seconds,
-        "words": words,
-    }
+    seconds, peak = round(usage.ru_utime + usage.ru_stime, 1), round(usage.ru_maxrss / 976.5625)
+    return {"minutes": minutes, "peak_mb": peak, "cpu_s": seconds, "words": words}
 
 
 if __name__ == "__main__":

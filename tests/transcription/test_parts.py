@@ -40,6 +40,33 @@ def test_chunks_hold_each_frame_of_speech_once_within_the_limit(lengths, longest
     assert len(frames) <= speech.sum() + 100 * len(lengths)
 
 
+def curves(speech, decibels):
+    return Chunk(None, None, np.arange(len(speech)), np.array(speech, float), np.array(decibels, float))
+
+
+@given(st.integers(0, 10_000))
+def test_a_cut_finds_the_short_pauses_in_loud_speech(seed):
+    rng, decibels = np.random.default_rng(seed), np.zeros(24_000)
+    for at in np.cumsum(rng.integers(200, 400, 120)):
+        decibels[at : at + 10] = -25
+    chunks = chunks_of(curves(np.ones(24_000), decibels), 3000, 12_000)
+    assert len(chunks) == 9
+    assert all(decibels[c.frames[0] - 3 : c.frames[0] + 3].min() < 0 for c in chunks[1:])
+
+
+def test_a_faint_sound_is_a_pause_unless_it_grows_into_speech():
+    speech = np.repeat([0, 0.7, 0, 0.6, 1, 0, 0.6], [50, 200, 60, 100, 50, 200, 50])
+    kept = curves(speech, speech).without_long_pauses().trimmed().frames
+    assert kept.tolist() == [*range(280, 490), *range(630, 710)]  # the last sound has not ended
+
+
+def test_quiet_speech_is_raised_and_doubtful_sound_is_not():
+    lengths = [200, 40] * 4 + [200]
+    speech, decibels = [1, 0, 1, 0, 1, 0, 1, 0, 0.8], [-20, -90, -22, -90, -33, -90, -45, -90, -33]
+    gains = curves(np.repeat(speech, lengths), np.repeat(decibels, lengths)).gains()
+    assert 20 * np.log10(gains[100::240]) == pytest.approx([0, 0, 10, 15, 0], abs=1e-4)
+
+
 def test_cuts_fall_between_words_and_nearly_fill_the_windows():
     speech = np.resize(join(*(part for name in SENTENCES for part in (name, 0.4))), 240 * 16000)
     chunks = chunks_of(heard(mix(speech, hiss, snr=15)), 3000)

@@ -25,6 +25,13 @@ def test_german_within_english_stays_german(whisper_tiny, speech):
     assert result.language == "en" and "schatzkarte" in words(result.text)
 
 
+def test_spanish_and_english_by_turns(whisper_tiny, speech):
+    segments = whisper_tiny.transcribe(speech / "conversation" / "english_spanish.opus").segments
+    assert [s.language for s in segments] == [
+        "es" if 12 < s.start < 28 or s.start > 37 else "en" for s in segments
+    ]
+
+
 def test_a_call_after_room_sound_has_each_phrase_at_its_time(whisper_tiny, speech):
     result = whisper_tiny.transcribe(speech / "conversation" / "call.wav", word_timestamps=True)
     found = [word for segment in result.segments for word in segment.words]

@@ -168,6 +168,23 @@ def test_prompt_and_hotwords_last_the_whole_file_within_the_context(whisper_tiny
         assert len(request.prompt) + request.max_new_tokens <= 449
 
 
+def test_a_chunk_learns_the_usual_language_from_those_beside_it_in_the_first_batch(whisper_tiny):
+    mode = Chunked(whisper_tiny.decoding(whisper_options()), True, False)
+    mode.heard = np.zeros(2, int)
+
+    def decode(chunk, encoded, code, history):
+        yield code
+        return DecodingResult([1], True, code, 0.0, -0.5, 1.0, 0.0)
+
+    mode.decode = decode
+    short = mode.decode_likeliest(chunk_of((0, 2)), None, np.array([0.1, 0.9]), ())
+    long = mode.decode_likeliest(chunk_of((0, 28)), None, np.array([0.99, 0.01]), ())
+    assert (next(short), next(long), next(short)) == ("zh", "en", "en")
+    with pytest.raises(StopIteration) as finished:
+        next(short)
+    assert finished.value.value.language == "en" and not mode.heard[1]
+
+
 @given(st.integers(0, 10_000))
 def test_whatever_the_model_says_the_words_have_lengths_and_are_in_order(whisper_tiny, seed):
     rng = np.random.default_rng(seed)
@@ -195,11 +212,13 @@ def test_repetitions_are_numbered():
         (4, [0.07, 0.89], [-0.5, -0.6], "en"),
         (20, [0.05, 0.9], [-0.2, -0.25], "zh"),  # a fluent translation does not win
         (4, [0.002, 0.98], [-0.4, -0.3], "zh"),
+        (4, [0.02, 0.3], [-0.9, -0.3], "en"),  # the detector is guessing
+        (20, [0.001, 0.5], [-0.4, -0.4], "zh"),  # it hesitates between new languages only
     ],
 )
 def test_a_new_language_needs_enough_speech_and_good_text(whisper_tiny, seconds, p, logprobs, chosen):
     mode = Chunked(whisper_tiny.decoding(whisper_options()), True, False)
-    mode.heard = np.array([3000.0, 0])
+    mode.heard = np.array([3000, 0])
 
     def decode(chunk, encoded, code, history):
         yield from ()
