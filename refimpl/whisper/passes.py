@@ -42,7 +42,7 @@ class Passes:
 
     def batch_size(self, run: object) -> int:
         """The decoder's passes have as many launches as the encoder's, for far less work on each window."""
-        more = 1 if run == self.encode or not self.ops.on_gpu else 2 if run == self.teacher_force else 8
+        more = 1 if run == self.encode or not self.ops.on_gpu else 2 if run == self.teacher_force else 4
         return more * self.ops.encoder_batch_size
 
     def encode(self, windows: Sequence[Window]) -> list[Array]:
