@@ -69,9 +69,9 @@ class Chunked(Transcription):
         if code is not None:
             result = yield from self.decode(chunk, encoded, code, history)
         else:
-            p, foreign = yield from language.detect(decoding, chunk, encoded)
-            if foreign.any():
-                short, long = sorted([chunk[foreign], chunk[~foreign]], key=len)  # long shows what is usual
+            p = yield from language.detect(decoding, encoded)
+            if at := (yield from language.find_change(decoding, chunk, encoded, p)):
+                short, long = sorted([chunk[:at], chunk[at:]], key=len)  # long shows what is usual
                 return (yield from self.segments(long)) + (yield from self.segments(short))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
         result = yield from self.fall_back(chunk, encoded, result, history)

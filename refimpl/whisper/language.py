@@ -6,33 +6,39 @@ import numpy as np
 
 from ..engine import Work
 from ..reference.arrays import Array
-from ..reference.mel import WINDOW_FRAMES
 from ..transcript import Segment
 from ..transcription.chunks import SPEECH, Chunk
 from ..transcription.longform import Transcription
 from .decoding import Decoding
 
+ENGLISH = 0  # the first language
 CLEAR = 0.8  # a probability that settles a language
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
+UNMIXED = 0.995  # a chunk that is this sure of its language has no other in it
+PHRASE_STATES = 250  # encoder states that stand for a phrase
 
 
 def probabilities(decoding: Decoding, encoded: Array, rows: Array) -> Work[Array]:
     return (yield decoding.batched(decoding.passes.detect_language, (encoded, rows)))
 
 
-def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[tuple[Array, Array]]:
-    """The chunk's probability of each language, and a mask of its frames that seem to be in another.
+def detect(decoding: Decoding, encoded: Array) -> Work[Array]:
+    """From all the states: turbo keeps the language in a few of them, and without those it says English."""
+    return (yield from probabilities(decoding, encoded, np.arange(1500)[None]))[0]
 
-    In one pass, the decoder listens to the whole window and to each phrase's encoder states alone. For a
-    long chunk, a sixth of the states tell as much as all of them.
+
+def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
+    """The frames whose phrases seem to be in one other language than the chunk's likeliest, as a mask.
+
+    The decoder listens to each phrase's encoder states alone. That is cheap but noisy, so it only nominates.
     """
     phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
     long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
-    spans = np.array([(0, WINDOW_FRAMES), *(long if len(long) > 1 else [])])
-    states = np.linspace(spans[:, 0], spans[:, 1] - 1, 250 if len(chunk) > 1000 else 1500, axis=1) // 2
-    found = yield from probabilities(decoding, encoded, states.astype(int))
-    p, odds, main = found[0], found[1:], found[0].argmax()
-    evidence = np.diff(spans[1:])[:, 0] @ (odds > CLEAR)
+    if len(long) < 2 or p.max() > UNMIXED:
+        return mask
+    rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
+    odds = yield from probabilities(decoding, encoded, rows)
+    main, evidence = int(p.argmax()), np.diff(long)[:, 0] @ (odds > CLEAR)
     evidence[main] = 0
     if evidence.max() >= ENOUGH:
         other = evidence.argmax()
@@ -41,7 +47,19 @@ def detect(decoding: Decoding, chunk: Chunk, encoded: Array) -> Work[tuple[Array
         for start, stop in phrases:  # one that tells nothing goes with the nearest that does
             middle = chunk.frames[(start + stop) // 2]
             mask[start:stop] = foreign[np.maximum(spans[:, 0] - middle, middle - spans[:, 1]).argmin()]
-    return p, mask & ~mask.all()
+    return mask
+
+
+def find_change(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[int]:
+    """Where to cut a chunk that seems to hold two languages, or 0. Each part is then looked at again."""
+    changes = np.flatnonzero(np.diff((yield from foreign_frames(decoding, chunk, encoded, p)))) + 1
+    if len(changes):
+        return int(changes[chunk.cut_costs[changes].argmin()])
+    # To turbo most phrases seem English. But its whole window then has two languages, and hardly any third.
+    second, first = np.argsort(p)[-2:]
+    if ENGLISH in (first, second) and p[second] > max(0.03, 0.8 * (1 - p[first])) and len(chunk) > 4 * ENOUGH:
+        return chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)
+    return 0
 
 
 def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:
@@ -71,5 +89,4 @@ class LanguagePoll(Transcription):
 
     def transcribe(self, chunk: Chunk, segments: deque[Segment]) -> Work[None]:
         encoded = yield from self.decoding.encode(chunk)
-        p, _ = yield from detect(self.decoding, chunk, encoded)
-        self.votes.append(len(chunk) * p)
+        self.votes.append(len(chunk) * (yield from detect(self.decoding, encoded)))
