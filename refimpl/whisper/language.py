@@ -18,13 +18,9 @@ UNMIXED = 0.995  # a chunk that is this sure of its language has no other in it
 PHRASE_STATES = 250  # encoder states that stand for a phrase
 
 
-def probabilities(decoding: Decoding, encoded: Array, rows: Array) -> Work[Array]:
-    return (yield decoding.batched(decoding.passes.detect_language, (encoded, rows)))
-
-
 def detect(decoding: Decoding, encoded: Array) -> Work[Array]:
     """From all the states: turbo keeps the language in a few of them, and without those it says English."""
-    return (yield from probabilities(decoding, encoded, np.arange(1500)[None]))[0]
+    return (yield decoding.batched(decoding.passes.detect_language, (encoded, np.arange(1500)[None])))[0]
 
 
 def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
@@ -37,7 +33,7 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -
     if len(long) < 2 or p.max() > UNMIXED:
         return mask
     rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
-    odds = yield from probabilities(decoding, encoded, rows)
+    odds = yield decoding.batched(decoding.passes.detect_language, (encoded, rows))
     main, evidence = int(p.argmax()), np.diff(long)[:, 0] @ (odds > CLEAR)
     evidence[main] = 0
     if evidence.max() >= ENOUGH:

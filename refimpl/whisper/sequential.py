@@ -18,7 +18,7 @@ from ..transcription.languages import CODES
 from ..transcription.longform import Transcription
 from .alignment import merge_punctuation, split_words
 from .decoding import Decoding, DecodingResult
-from .language import probabilities
+from .language import detect
 from .options import Options
 from .passes import Forced
 
@@ -46,8 +46,7 @@ class Sequential(Transcription):
                 if self.language is None:  # from the first 30 s, padded with silence
                     window = Window(centred(recording, 0, WINDOW_FRAMES), "audio", peak)
                     encoded = yield decoding.batched(passes.encode, window)
-                    p = yield from probabilities(decoding, encoded, np.arange(1500)[None])
-                    self.language = CODES[p.argmax()]
+                    self.language = CODES[(yield from detect(decoding, encoded)).argmax()]
                 window = Window(centred(recording, seek, size), options.padding or "mel", peak)
                 encoded = yield decoding.batched(passes.encode, window)
                 for n in range(len(options.temperature)):

@@ -62,6 +62,14 @@ def test_language_comes_from_the_speech_and_not_the_opening(whisper_tiny, encode
     assert whisper_tiny.detect_language(hiss(5)) == {}
 
 
+def test_a_long_chunks_language_comes_from_every_state(whisper_tiny, monkeypatch):
+    """tiny does not need them all, but turbo takes French for English without them."""
+    items, detect = [], Passes.detect_language
+    monkeypatch.setattr(Passes, "detect_language", lambda self, new: items.extend(new) or detect(self, new))
+    whisper_tiny.detect_language(LONG[: 25 * 16000])
+    assert [rows.tolist() for _, rows in items] == [[list(range(1500))]]
+
+
 def test_speech_that_really_repeats_is_all_kept(whisper_tiny):
     result = whisper_tiny.transcribe(join(*["window", 0.5] * 4), language="en")
     assert words(result.text) == 4 * words("window")
