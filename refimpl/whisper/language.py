@@ -14,7 +14,7 @@ from .decoding import Decoding
 ENGLISH = 0  # the first language
 CLEAR = 0.8  # a probability that settles a language
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
-UNMIXED = 0.995  # a chunk that is this sure of its language has no other in it
+TRACE = 0.005  # the probability that a few seconds of a second language give it in a chunk, at least
 PHRASE_STATES = 250  # encoder states that stand for a phrase
 
 
@@ -24,20 +24,18 @@ def detect(decoding: Decoding, encoded: Array) -> Work[Array]:
 
 
 def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
-    """The frames whose phrases seem to be in one other language than the chunk's likeliest, as a mask.
+    """The frames whose phrases seem to be in the chunk's second likeliest language, as a mask.
 
     The decoder listens to each phrase's encoder states alone. That is cheap but noisy, so it only nominates.
     """
     phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
     long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
-    if len(long) < 2 or p.max() > UNMIXED:
+    other, main = np.argsort(p)[-2:]
+    if len(long) < 2 or p[other] < TRACE:
         return mask
     rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
     odds = yield decoding.batched(decoding.passes.detect_language, (encoded, rows))
-    main, evidence = int(p.argmax()), np.diff(long)[:, 0] @ (odds > CLEAR)
-    evidence[main] = 0
-    if evidence.max() >= ENOUGH:
-        other = evidence.argmax()
+    if np.diff(long)[:, 0] @ (odds[:, other] > CLEAR) >= ENOUGH:
         telling = odds[:, [main, other]].max(axis=1) > 0.5
         spans, foreign = chunk.frames[long[telling] - [0, 1]], odds[telling, other] > odds[telling, main]
         for start, stop in phrases:  # one that tells nothing goes with the nearest that does
