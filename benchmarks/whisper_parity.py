@@ -86,7 +86,6 @@ def main():
     parser.add_argument("sizes", nargs="+")
     parser.add_argument("--cases", nargs="+", choices=PARITY, default=list(PARITY))
     parser.add_argument("--first", type=int, default=0, help="start at this utterance, and wrap around")
-    parser.add_argument("--condition", action="store_true", help="on the previous text")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--dtype")
     parser.add_argument("--cache", type=Path, help="a folder that keeps openai-whisper's results")
@@ -95,7 +94,7 @@ def main():
     for size in args.sizes:
         model = refimpl.load(size, args.backend, args.dtype)
         if args.check == "wer":
-            ours = model.transcribe(samples, language="en", condition_on_previous_text=args.condition)
+            ours = model.transcribe(samples, language="en")
             theirs = peer(size, samples, args.cache, language="en")
             rates = [word_error_rate(reference, text) for text in (ours.text, theirs["text"])]
             print(json.dumps({"model": size, "refimpl": rates[0], "openai-whisper": rates[1]}), flush=True)
