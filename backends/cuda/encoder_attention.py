@@ -24,8 +24,6 @@ def warps_for(heads: int, size: int) -> int:
 class EncoderAttentionOps(Fp8Ops):
     cross_kv_layer_bytes: int | None = MAX_LAYER_BYTES  # None always caches keys and values, and 0 never does
 
-    tile_keys = 32
-
     def max_cross_kv_windows(self, length: int, heads: int, size: int) -> int | None:
         if self.cross_kv_layer_bytes is None or not warps_for(heads, size):
             return None
@@ -56,7 +54,7 @@ class EncoderAttentionOps(Fp8Ops):
             q=self.contiguous(q), weight=w.weight, scale=w.scale, y=absorbed, rows=rows,
         )  # fmt: skip
 
-        tile = self.tile_keys if self.device.arch == 90 else 16  # keys; others have less shared memory
+        tile = 32 if self.device.arch == 90 else 16  # keys; others have less shared memory
         per_split = self.keys_per_split(rows, keys, tile)
         splits = ceil_div(keys, per_split)
         partials = xp.empty((rows, heads, splits, width), self.dtype)

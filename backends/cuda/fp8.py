@@ -75,7 +75,7 @@ class Fp8Ops(MatrixOps):
     ) -> Array:
         assert w.scale is not None
         y, residual = self.xp.empty((*bits.shape[:-1], len(w.weight)), self.dtype), self.contiguous(residual)
-        if self.hopper_is_faster(len(scale), len(w.weight), act, True):
+        if self.uses_hopper_matmul(len(scale), len(w.weight), act, True):
             return self.hopper_matmul(bits, w.weight, w.bias, act, residual, y, (scale, w.scale))
         if self.device.scales_rows:
             self.device.matmul(bits, w.weight, w.bias, residual, y, (scale, w.scale))

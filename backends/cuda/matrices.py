@@ -18,6 +18,8 @@ WIDEST_NORM = 8192
 
 
 class MatrixOps(KernelOps):
+    always_hopper_matmul = False  # its forms for fp8 and for a residual have not run on a card
+
     def embed(self, ids: Array, table: Linear, residual: Array | None = None) -> Array:
         if table.weight.shape[1] % 8:
             return self.reference.embed(ids, table, residual)
@@ -84,7 +86,7 @@ class MatrixOps(KernelOps):
         if dtype == self.wide:
             return self.wide_matmul(x, weight)
         y = self.xp.empty((*x.shape[:-1], height), dtype)
-        if self.hopper_is_faster(rows, height, act, False):
+        if self.uses_hopper_matmul(rows, height, act, False):
             return self.hopper_matmul(x, weight, w.bias, act, residual, y)
         self.device.matmul(x, weight, w.bias, residual, y)
         return self.activated(y, act)
@@ -97,17 +99,10 @@ class MatrixOps(KernelOps):
             self.device.matmul(x, weight[start:stop], None, None, y[..., start:stop])
         return y[..., :height]
 
-    own = "act fp8"
-
-    def hopper_is_faster(self, rows: int, outputs: int, act: Activation | None, fp8: bool) -> bool:
-        """Than cuBLAS: when it saves the activation's pass, or has three tiles for each processor."""
-        if not self.on_hopper or act == "swiglu" or outputs % 8 or rows <= HOPPER_ROWS:
-            return False
-        if act is not None:
-            return True
-        return (
-            "fp8" if fp8 else "half"
-        ) in self.own and rows * outputs >= 3 * 128 * 256 * self.device.processors
+    def uses_hopper_matmul(self, rows: int, outputs: int, act: Activation | None, fp8: bool) -> bool:
+        """In 16 bits it is level with cuBLAS, so it gains only where it saves the activation's pass."""
+        covered = self.on_hopper and act != "swiglu" and outputs % 8 == 0 and rows > HOPPER_ROWS
+        return covered and (self.always_hopper_matmul or (act is not None and not fp8))
 
     def hopper_matmul(
         self, x: Array, weight: Array, bias: Array | None, act: Activation | None, residual: Array | None,

@@ -64,7 +64,6 @@ CHECKS: list[tuple[str, dict[str, Any]]] = [
 FP8_CHECKS: list[tuple[str, dict[str, Any]]] = [
     ("round_to_fp8", {"length": 17, "width": 160, "std": 300}),
     ("fp8_linear", {"length": 70, "width": 5120, "act": None, "residual": True}),
-    ("fp8_linear", {"length": 520, "width": 144, "outputs": 272, "act": "gelu"}),
     ("norm_linear", {"length": 6, "width": 1280, "shift": True, "act": "gelu", "storage": "fp8"}),
 ]
 

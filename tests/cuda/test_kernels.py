@@ -144,6 +144,17 @@ def test_the_check_notices_a_wrong_kernel(monkeypatch):
         check_case(ops, "embed")
 
 
+@pytest.mark.parametrize(("op", "dtype"), [("fused_linear", "bfloat16"), ("fp8_linear", "fp8")])
+@pytest.mark.parametrize(("act", "residual"), [(None, True), ("gelu", False)])
+def test_hoppers_matmul_in_all_its_forms(op, dtype, act, residual):
+    if not open_backend("cuda").on_hopper:
+        pytest.skip("needs Hopper")
+    ops = open_backend("cuda", dtype)
+    ops.always_hopper_matmul, ops.device.processors = True, 4
+    check_case(ops, op, length=520, width=144, outputs=272, act=act, residual=residual)
+    assert any(key[0] == "hopper_matmul" for key in ops.kernels)
+
+
 def test_token_frames_break_ties_as_the_host_does():
     ops = open_backend("cuda")
     case = doctor.case_for(ops, "token_frames")

@@ -59,7 +59,6 @@ inline u32 pack_e4m3(float low, float high) {
 }
 
 inline float widen_e4m3(u32 byte);
-inline u32 unpack_e4m3(unsigned short pair) { return ARCH >= 89 ? pack(widen_e4m3(pair), widen_e4m3(pair >> 8)) : 0; }
 
 inline u32 fma2(u32 a, u32 b, u32 c) {
   auto one = [&](int shift) { return widen(Half(a >> shift)) * widen(Half(b >> shift)) + widen(Half(c >> shift)); };

@@ -63,6 +63,14 @@ DEVICE i64 to_e4m3(const Floats& x) {
   return bytes;
 }
 
+// The even or the odd two of four E4M3 bytes, as float16. Only the bits move, so the values are too small
+// by a factor of E4M3_UNIT, which is the difference between the two exponents' biases.
+constexpr float E4M3_UNIT = 256;
+DEVICE u32 from_e4m3(u32 bytes, bool odd) {
+  if (!odd) bytes <<= 8;
+  return (bytes & SIGNS) | (bytes & 0x7f007f00u) >> 1;
+}
+
 DEVICE float widen_e4m3(u32 byte) {
   const int exponent = byte >> 3 & 15, mantissa = byte & 7;
   const float size = exponent ? __uint_as_float((exponent + 120) << 23 | mantissa << 20) : mantissa * (1.f / 512);

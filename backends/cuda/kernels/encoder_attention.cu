@@ -16,6 +16,7 @@ struct Args {
 
 constexpr int THREADS = 32 * WARPS, TILES = (HEADS + 7) / 8, SLICE = D / WARPS, STEPS = SLICE / 16;
 constexpr int BYTES = FP8 ? 1 : 2, PITCH = D * BYTES + 16;  // padded, so that rows start in different banks
+constexpr float UNIT = FP8 ? E4M3_UNIT : 1;
 constexpr float SLACK = 8;  // by which a score, in bits, may pass the peak before the result is rescaled
 
 struct Shared {
@@ -26,8 +27,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED && SLICE % 32 == 0 && THREADS >= 64 * TILES && !(FP8 && BF16));
 
-// Calls use(step, a0, a1, a2, a3) with each 16 channels of E, or of E^T, as mma() takes them. In fp8 the 16
-// are in another order: in E a lane has four in a row, and in E^T the even ones come before the odd.
+// Calls use(step, a0, a1, a2, a3) with each 16 channels of E, or of E^T, as mma() takes them. In fp8 the
+// even channels of the 16 come first, and then the odd ones.
 template <bool TRANSPOSE, class Use>
 DEVICE void each_fragment(const char* slice, Use use) {
   const int lane = threadIdx.x % 32;
@@ -35,10 +36,7 @@ DEVICE void each_fragment(const char* slice, Use use) {
     const Vec v = load_matrices<TRANSPOSE>((const Half*)(slice + lane % 16 * PITCH + 32 * i + lane / 16 * 16));
     UNROLL for (int part = 0; part < 2 / BYTES; part++) {
       Vec x = v;
-      UNROLL for (int j = 0; FP8 && j < 4; j++) {
-        const u32 bytes = v.w[2 * part + j % 2];
-        x.w[j] = unpack_e4m3((TRANSPOSE ? __byte_perm(bytes, 0, 0x3120) : bytes) >> j / 2 * 16);
-      }
+      UNROLL for (int j = 0; FP8 && j < 4; j++) x.w[j] = from_e4m3(v.w[2 * part + j % 2], j / 2);
       use(i * 2 / BYTES + part, x.w[0], x.w[TRANSPOSE ? 2 : 1], x.w[TRANSPOSE ? 1 : 2], x.w[3]);
     }
   }
@@ -68,7 +66,9 @@ KERNEL(THREADS, 1) {
   UNROLL for (int n = 0; n < TILES; n++)
     UNROLL for (int i = 0; i < STEPS; i++) {
       const u32* from = (const u32*)(a.q + (query * HEADS + min(8 * n + g, HEADS - 1)) * D + warp * SLICE + 16 * i);
-      UNROLL for (int j = 0; j < 2; j++) q[n][i][j] = from[FP8 ? 2 * t + j : t + 4 * j];
+      const u32 low = from[FP8 ? 2 * t : t], high = from[FP8 ? 2 * t + 1 : t + 4];
+      q[n][i][0] = FP8 ? __byte_perm(low, high, 0x5410) : low;
+      q[n][i][1] = FP8 ? __byte_perm(low, high, 0x7632) : high;
     }
 
   // For the online softmax, a thread takes OWN keys of one head.
@@ -101,7 +101,7 @@ KERNEL(THREADS, 1) {
         UNROLL for (int i = 0; i < OWN; i++) score[i] += own.f[i];
       }
       UNROLL for (int i = 0; i < OWN; i++)
-        top = fmaxf(top, score[i] = base + first + i < end ? score[i] * (a.scale * LOG2E) : -INF);
+        top = fmaxf(top, score[i] = base + first + i < end ? score[i] * (a.scale * LOG2E * UNIT) : -INF);
       top = max_lanes<8>(top), top = top > peak + SLACK ? top : peak;
       const float correction = fast_exp2(peak - top);
       peak = top, total *= correction;
@@ -133,7 +133,7 @@ KERNEL(THREADS, 1) {
   __syncthreads();
   if (head < HEADS && first == 0) {
     a.peaks[record(head)] = peak, a.totals[record(head)] = total;
-    shared.factors[head] = __fdividef(1, total);
+    shared.factors[head] = __fdividef(UNIT, total);
   }
   __syncthreads();
   UNROLL for (int n = 0; n < TILES; n++)

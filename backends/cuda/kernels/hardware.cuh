@@ -49,15 +49,6 @@ DEVICE u32 pack_e4m3(float low, float high) {
   return pair;
 }
 
-// Two E4M3 bytes as float16, likewise.
-DEVICE u32 unpack_e4m3(unsigned short pair) {
-  u32 halves = 0;
-#if ARCH >= 89
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-#endif
-  return halves;
-}
-
 // a * b + c on two pairs of halves.
 DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   asm("fma.rn." TYPE "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
