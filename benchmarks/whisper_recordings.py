@@ -15,6 +15,7 @@ import json
 import re
 import sys
 import zlib
+from itertools import chain
 from pathlib import Path
 
 import av
@@ -22,6 +23,7 @@ import numpy as np
 import soundfile
 
 RATE = 16000
+DRAWS = 3  # of each long recording; where the cuts and the noise fall moves its errors by a tenth
 VOICES = {"en": "en_US_f_Allison", "es": "es_MX_f_Allison", "fr": "fr_CA_f_June", "it": "it_IT_m_Carlo"}
 VOICES["ru"] = "ru_RU_f_IvrvoiceRU"
 
@@ -98,8 +100,8 @@ def without(samples, spans):
     return samples[keep]
 
 
-def recordings(m):
-    """Each is a set's name, samples and turns."""
+def long_recordings(m):
+    """Each is a set's name, samples and turns. Every call draws another order, and other pauses and noise."""
 
     def gaps(share):
         return lambda: m.random.uniform(4, 16) if m.random.random() < share else m.random.uniform(0.1, 1.5)
@@ -120,6 +122,9 @@ def recordings(m):
         sources = [m.prompts(language, ".g722", 8) for language in pair]
         turns = (next(sources[i % 2]) for i in range(99) for _ in range(m.random.integers(1, 5)))
         yield "switching", *m.join(turns, 80, gaps(0), under=(m.room, -55))
+
+
+def clips(m):
     for (samples, text, language), _ in zip(m.prompts("en", ".wav", 1, 1), range(30)):
         yield "words", samples, [{"start": 0, "end": len(samples) / RATE, "text": text, "language": language}]
     for path, spans in m.meetings.items():
@@ -137,10 +142,9 @@ def aligned(speech):
 def main(speech, root, folder):
     for half, name in enumerate(("tune", "test")):
         (folder / name).mkdir(parents=True, exist_ok=True)
-        manifest = []
-        for i, (kind, samples, turns) in enumerate(
-            [*recordings(Material(speech, root, half)), aligned(speech)]
-        ):
+        m, manifest = Material(speech, root, half), []
+        draws = [long_recordings(m) for _ in range(DRAWS)]
+        for i, (kind, samples, turns) in enumerate(chain(draws[0], clips(m), [aligned(speech)], *draws[1:])):
             manifest.append({"file": f"{kind}{i}.wav", "set": kind, "turns": turns})
             soundfile.write(folder / name / manifest[-1]["file"], np.clip(samples, -1, 1), RATE)
         (folder / name / "manifest.json").write_text(json.dumps(manifest))
