@@ -151,12 +151,12 @@ class Chunk:
         pauses = [(a, b) for a, b in runs(self.quiet, SHORT_PAUSE) if a > 0 and b < len(self)]
         joins = self.joins
         middles = [(a + b) // 2 for a, b in pauses if not any(a <= join <= b for join in joins)]
-
-        def divided(start: int, stop: int) -> list[tuple[int, int]]:
-            if stop - start <= PHRASE:
-                return [(start, stop)]
-            at = self.best_pause(start + PHRASE // 4, stop - PHRASE // 4)
-            return divided(start, at) + divided(at, stop)
-
         edges = sorted([0, *joins, *middles, len(self)])
-        return [part for start, stop in pairwise(edges) for part in divided(start, stop)]
+        return [part for start, stop in pairwise(edges) for part in self.divided(start, stop)]
+
+    def divided(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """A range in parts that are no longer than a phrase."""
+        if stop - start <= PHRASE:
+            return [(start, stop)]
+        at = self.best_pause(start + PHRASE // 4, stop - PHRASE // 4)
+        return self.divided(start, at) + self.divided(at, stop)

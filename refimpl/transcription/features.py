@@ -27,9 +27,11 @@ def centred(recording: Recording, seek: int, size: int) -> Array:  # -> [160 siz
     return samples
 
 
-def features(ops: Ops, windows: Sequence[Window], bins: int) -> Array:  # -> [B,3000,M]
-    xp, samples = ops.xp, ops.mutable.xp.zeros((len(windows), WINDOW_FRAMES * HOP + FRAME), np.float32)
-    content = np.ones((len(windows), WINDOW_FRAMES, 1), ops.wide)
+def features(
+    ops: Ops, windows: Sequence[Window], bins: int, size: int = WINDOW_FRAMES
+) -> Array:  # -> [B,size,M]
+    xp, samples = ops.xp, ops.mutable.xp.zeros((len(windows), size * HOP + FRAME), np.float32)
+    content = np.ones((len(windows), size, 1), ops.wide)
     for i, window in enumerate(windows):
         samples[i, : len(window.samples)] = ops.mutable.asarray(window.samples)
         content[i, (len(window.samples) - FRAME) // HOP :] = window.padding == "audio"

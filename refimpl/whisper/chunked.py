@@ -70,8 +70,10 @@ class Chunked(Transcription):
             result = yield from self.decode(chunk, encoded, code, history)
         else:
             p = yield from language.detect(decoding, encoded)
-            if at := (yield from language.find_change(decoding, chunk, encoded, p)):
-                short, long = sorted([chunk[:at], chunk[at:]], key=len)  # long shows what is usual
+            if (
+                foreign := (yield from language.foreign_frames(decoding, chunk, encoded, p, self.heard))
+            ).any():
+                short, long = sorted([chunk[foreign], chunk[~foreign]], key=len)  # long shows what is usual
                 return (yield from self.segments(long)) + (yield from self.segments(short))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
         result = yield from self.fall_back(chunk, encoded, result, history)
@@ -205,7 +207,8 @@ def faults(chunk: Chunk, frames: Array, copies: Array, speech: Array) -> tuple[S
     if skipped.all() or repeats == [(0, len(chunk))]:  # the same again would give the same, so halve it
         middle = chunk.phrases[len(chunk.phrases) // 2][0]
         return [(0, middle), (middle, len(chunk))], np.zeros_like(skipped)
-    if [set(copies[(frames >= a) & (frames < b)]) - {0} for a, b in repeats] == [{1}, {2}]:
-        repeats = []  # two copies, each with speech of its own, were counted right
+    held = [set(copies[(frames >= a) & (frames < b)]) - {0} for a, b in repeats]
+    if list(filter(None, held)) == [{1}, {2}]:  # two copies, each with speech of its own, were heard right
+        repeats = [faint for faint, own in zip(repeats, held) if not own]
     # A lone "um" in much speech is not worth another pass.
     return repeats, skipped & (speech[skipped].sum() > min(SENTENCE / 2, speech.sum() / 20))

@@ -92,15 +92,17 @@ class Decoding:
     def batched(self, run: Callable[[list[Any]], Iterable[Any]], item: object) -> Batched:
         return Batched(run, item, self.passes.batch_size(run))
 
-    def encode(self, chunk: Chunk) -> Work[Array]:
+    def window(self, chunk: Chunk) -> Window:
         samples = chunk.samples(half := FRAME // 2)
         frames = samples[half:-half].reshape(-1, HOP)
         frames *= chunk.gains()[:, None]
         if (peak := max(samples.max(), -samples.min(), 1e-12)) < QUIET:
             samples *= QUIET / peak
         samples[:half] = samples[2 * half : half : -1]  # mirrored, as at the start of a recording
-        padding = self.options.padding or ("mel" if len(chunk) < SHORT else "audio")
-        return (yield self.batched(self.passes.encode, Window(samples, padding)))
+        return Window(samples, self.options.padding or ("mel" if len(chunk) < SHORT else "audio"))
+
+    def encode(self, chunk: Chunk) -> Work[Array]:
+        return (yield self.batched(self.passes.encode, self.window(chunk)))
 
     def silence(self) -> Work[Array]:
         """The encoding of an empty window. It is computed once for a model."""

@@ -7,15 +7,14 @@ import numpy as np
 from ..engine import Work
 from ..reference.arrays import Array
 from ..transcript import Segment
-from ..transcription.chunks import SPEECH, Chunk
+from ..transcription.chunks import PHRASE, SPEECH, Chunk
 from ..transcription.longform import Transcription
 from .decoding import Decoding
 
-ENGLISH = 0  # the first language
 CLEAR = 0.8  # a probability that settles a language
 ENOUGH, NEW = 200, 300  # frames of speech that can show a change of language, and a new language
 TRACE = 0.005  # the probability that a few seconds of a second language give it in a chunk, at least
-PHRASE_STATES = 250  # encoder states that stand for a phrase
+SWITCH = 1.5  # nats that a change of language costs in a clear pause
 
 
 def detect(decoding: Decoding, encoded: Array) -> Work[Array]:
@@ -23,37 +22,44 @@ def detect(decoding: Decoding, encoded: Array) -> Work[Array]:
     return (yield decoding.batched(decoding.passes.detect_language, (encoded, np.arange(1500)[None])))[0]
 
 
-def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[Array]:
-    """The frames whose phrases seem to be in the chunk's second likeliest language, as a mask.
+def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, heard: Array) -> Work[Array]:
+    """A mask of the phrases that are in the chunk's second likeliest language, if that is really spoken.
 
-    The decoder listens to each phrase's encoder states alone. That is cheap but noisy, so it only nominates.
+    Each phrase is encoded by itself, which takes a pass or two in all, so there must be grounds for it:
+    the language is spoken elsewhere in the recording, or it has no rival for second place, or the decoder
+    finds it in some phrases' share of the chunk's own states. That last test is blind in turbo.
     """
-    phrases, mask = np.array(chunk.phrases), np.zeros(len(chunk), bool)
-    long = phrases[np.diff(phrases)[:, 0] >= ENOUGH // 2]
-    other, main = np.argsort(p)[-2:]
-    if len(long) < 2 or p[other] < TRACE:
-        return mask
-    rows = np.linspace(long[:, 0], long[:, 1] - 1, PHRASE_STATES, axis=1).astype(int) // 2
-    odds = yield decoding.batched(decoding.passes.detect_language, (encoded, rows))
-    if np.diff(long)[:, 0] @ (odds[:, other] > CLEAR) >= ENOUGH:
-        telling = odds[:, [main, other]].max(axis=1) > 0.5
-        spans, foreign = chunk.frames[long[telling] - [0, 1]], odds[telling, other] > odds[telling, main]
-        for start, stop in phrases:  # one that tells nothing goes with the nearest that does
-            middle = chunk.frames[(start + stop) // 2]
-            mask[start:stop] = foreign[np.maximum(spans[:, 0] - middle, middle - spans[:, 1]).argmin()]
-    return mask
+    passes, nothing = decoding.passes, np.zeros(len(chunk), bool)
+    (other, main), phrases = np.argsort(p)[-2:], np.array(chunk.phrases)
+    lengths = np.diff(phrases)[:, 0]
+    long = lengths >= ENOUGH // 2
+    if long.sum() < 2 or not (p[other] > TRACE or heard[other]):
+        return nothing
+
+    def listen(states: Array, rows: Array) -> Work[Array]:
+        odds = np.log((yield decoding.batched(passes.detect_language, (states, rows))) + 1e-4)
+        evidence = np.zeros(len(phrases))
+        evidence[long] = (odds[:, other] - odds[:, main]) * np.minimum(lengths[long] / NEW, 1)
+        mask = viterbi(evidence, SWITCH + chunk.cut_costs[phrases[:, 0]] / 30).repeat(lengths)
+        return mask & (ENOUGH <= mask.sum() <= len(chunk) - ENOUGH)
+
+    if not heard[other] and p[other] < CLEAR * (1 - p[main]):
+        rows = np.linspace(*(phrases[long] - [0, 1]).T, PHRASE // 2, axis=1).astype(int) // 2
+        if not (yield from listen(encoded, rows)).any():
+            return nothing
+    states = yield decoding.batched(
+        passes.encode_phrases, [decoding.window(chunk[a:b]) for a, b in phrases[long]]
+    )
+    return (yield from listen(states, np.arange(states.shape[0]).reshape(long.sum(), -1)))
 
 
-def find_change(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array) -> Work[int]:
-    """Where to cut a chunk that seems to hold two languages, or 0. Each part is then looked at again."""
-    changes = np.flatnonzero(np.diff((yield from foreign_frames(decoding, chunk, encoded, p)))) + 1
-    if len(changes):
-        return int(changes[chunk.cut_costs[changes].argmin()])
-    # To turbo most phrases seem English. But its whole window then has two languages, and hardly any third.
-    second, first = np.argsort(p)[-2:]
-    if ENGLISH in (first, second) and p[second] > max(0.03, 0.8 * (1 - p[first])) and len(chunk) > 4 * ENOUGH:
-        return chunk.best_pause(len(chunk) // 4, 3 * len(chunk) // 4)
-    return 0
+def viterbi(log_odds: Array, change_costs: Array) -> Array:
+    """The likeliest booleans, given each one's log-odds and the cost of its differing from the one before."""
+    paths: list[tuple[float, list[bool]]] = [(0, []), (0, [])]  # the best that end in False, and in True
+    for odds, cost in zip(log_odds, change_costs):
+        before = [max(paths[new], (paths[not new][0] - cost, paths[not new][1])) for new in (False, True)]
+        paths = [(score + odds * new, [*path, new]) for new, (score, path) in zip((False, True), before)]
+    return np.array(max(paths)[1])
 
 
 def candidates(chunk: Chunk, p: Array, heard: Array) -> dict[int, float]:

@@ -14,10 +14,11 @@ from ..reference.arrays import Array
 from ..reference.layers import final, positions
 from ..reference.ops import log_softmax, softmax
 from ..reference.weights import Encoded
+from ..transcription.chunks import PHRASE
 from ..transcription.features import Window, features
 from .tokenizer import Controls
 
-LOGIT_ROWS = 512  # that are held at once
+LOGIT_ROWS = 64  # that are held at once, for each window of a batch; a whole text's would set peak memory
 
 
 class Forced(NamedTuple):
@@ -52,6 +53,14 @@ class Passes:
             encoded = ops.graphed(whisper.encode, encoder, mels)
             # Copies, or one slow window would keep the whole batch alive.
             return [ops.xp.stack([encoded[i, ...]])[0, ...] for i in range(len(windows))]
+
+    def encode_phrases(self, items: Sequence[Sequence[Window]]) -> list[Array]:
+        """An item's N phrases in windows of 6 s, as [N*300,D]. That shows their language, but spoils text."""
+        ops, encoder = self.ops, self.weights.encoder
+        with ops.active():
+            mels = (ops.narrow(features(ops, windows, encoder.mel_bins, PHRASE)) for windows in items)
+            encoded = (whisper.encode(ops, encoder, mel) for mel in mels)
+            return [ops.xp.reshape(states, (-1, states.shape[2])) for states in encoded]
 
     def detect_language(self, items: Sequence[tuple[Array, Array]]) -> Iterator[Array]:
         """An item is an encoded window and [N,S] indices. Each of the N listens to its S states alone.
@@ -127,8 +136,8 @@ class Passes:
     def logprobs(self, states: Array, rows: Array, tokens: Array) -> list[Callable[[], Array]]:
         """Downloads of these tokens' log-probabilities among the text tokens, after these rows of states."""
         ops, xp, decoder, controls = self.ops, self.ops.xp, self.weights.decoder, self.controls
-        downloads = []
-        for part in (slice(start, start + LOGIT_ROWS) for start in range(0, len(rows), LOGIT_ROWS)):
+        downloads, step = [], LOGIT_ROWS * ops.encoder_batch_size
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
             logits = ops.logits(xp.take(states, ops.asarray(rows[part]), axis=0), decoder.norm, decoder.head)
             ids, chosen = xp.arange(logits.shape[1]), ops.asarray(tokens[part, None].astype(np.int64))
             logits = xp.where((ids < controls.eot) | (ids >= controls.timestamp_end), logits, -np.inf)
