@@ -44,7 +44,7 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, h
         return mask & (ENOUGH <= mask.sum() <= len(chunk) - ENOUGH)
 
     if not heard[other] and p[other] < CLEAR * (1 - p[main]):
-        rows = np.linspace(*(phrases[long] - [0, 1]).T, PHRASE // 2, axis=1).astype(int) // 2
+        rows = np.linspace(phrases[long, 0], phrases[long, 1] - 1, PHRASE // 2, axis=1).astype(int) // 2
         if not (yield from listen(encoded, rows)).any():
             return nothing
     states = yield decoding.batched(

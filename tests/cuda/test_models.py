@@ -7,6 +7,8 @@ import pytest
 
 from refimpl.engine import Job, Request
 from refimpl.reference.sampling import Rules, Timestamps
+from refimpl.transcription.features import Window
+from refimpl.whisper.passes import Passes, first_logits
 
 AUDIO = 0.1 * np.random.default_rng(0).standard_normal(24000, np.float32)
 IDS = [1, *np.random.default_rng(1).integers(40, 60, 40).tolist()]
@@ -190,3 +192,18 @@ def test_threads_share_a_model(tiny):
     for thread in threads:
         thread.join()
     assert results == {i: model.generate(IDS[i : i + 5], max_new_tokens=10, seed=i) for i in range(3)}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_phrases_in_short_windows(tiny, dtype):
+    """The encoder at another length, and the decoder's first step on those states."""
+
+    def logits(model):
+        ops, passes = model.ops, Passes(model.ops, model.scheduler, model.weights, None, {})
+        [states] = passes.encode_phrases([[Window(AUDIO, "audio"), Window(AUDIO[::3], "mel")]])
+        with ops.active():
+            audio, tokens = states.reshape(2, 300, -1), ops.asarray(np.ones((2, 1), np.int32))
+            return ops.to_numpy(first_logits(ops, model.weights.decoder, audio, tokens))
+
+    got, expected = (logits(tiny("whisper", backend, dtype)) for backend in ("cuda", "numpy"))
+    assert error(got, expected) < 0.004 < error(got[::-1], expected)

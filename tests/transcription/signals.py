@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from refimpl.audio import Recording
+from refimpl.transcription.chunks import Chunk
+
 RATE = 16000
 CLIPS = Path(__file__).parent.parent / "clips"
 TEXTS = json.loads((CLIPS / "texts.json").read_text())
@@ -75,3 +78,13 @@ def drums(seconds):
 def band(seconds):
     chords = melody(seconds, 2.0, 0.5, 6, chord=(0, 4, 7), root=130, seed=1)
     return level(chords + melody(seconds, 0.25, 6, root=440, seed=2) + drums(seconds), -18)
+
+
+def chunk_of(*spans, p=1.0):
+    """Speech in the given seconds."""
+    speech = np.zeros(round(100 * spans[-1][1]) + 20)
+    for start, stop in spans:
+        speech[round(100 * start) : round(100 * stop)] = p
+    frames = np.arange(len(speech))
+    recording = Recording(np.zeros(160 * len(speech), "f"))
+    return Chunk(recording, None, frames, speech, np.where(speech, -20.0, -80.0))

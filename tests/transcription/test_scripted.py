@@ -1,5 +1,6 @@
 """A chunk's checks, with the model's answers scripted, so that its rare failures happen every time."""
 
+import weakref
 from collections import deque
 from types import SimpleNamespace
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transcription.signals import chunk_of
 
-from refimpl.audio import Recording
 from refimpl.dtw import token_frames
 from refimpl.engine import Request
 from refimpl.engine.requests import Hypothesis
@@ -16,16 +17,6 @@ from refimpl.transcription.chunks import Chunk
 from refimpl.whisper.chunked import Chunked, repetitions
 from refimpl.whisper.decoding import DecodingResult
 from refimpl.whisper.options import whisper_options
-
-
-def chunk_of(*spans, p=1.0):
-    """Speech in the given seconds."""
-    speech = np.zeros(round(100 * spans[-1][1]) + 20)
-    for start, stop in spans:
-        speech[round(100 * start) : round(100 * stop)] = p
-    frames = np.arange(len(speech))
-    recording = Recording(np.zeros(160 * len(speech), "f"))
-    return Chunk(recording, None, frames, speech, np.where(speech, -20.0, -80.0))
 
 
 def play(model, chunk, script, gain=0.0, repeat=1, **options):
@@ -96,6 +87,17 @@ def test_a_phrase_comes_out_as_often_as_it_was_said_however_the_model_counts(whi
         return [(" Seven.", times[min(i, len(times) - 1)]) for i in range(count if len(times) > 1 else 1)]
 
     assert texts(play(whisper_tiny, THREE, script)[0]) == [" Seven."] * 3
+
+
+def test_a_faint_sound_between_two_copies_is_all_that_is_decoded_again(whisper_tiny):
+    chunk = chunk_of((0.2, 1.2), (2, 3), (4, 5))
+    chunk.speech[200:300] = 0.8
+
+    def script(start, end, request):
+        return [(" Seven.", 0.3), (" Seven.", 4.1)] if end - start > 4 else [(" you", 2.1)]
+
+    segments, asked = play(whisper_tiny, chunk, script)
+    assert texts(segments) == [" Seven."] * 2 and len(asked) == 2
 
 
 def test_a_loop_with_no_pause_to_cut_at_is_retried_and_at_last_cut_to_one_turn(whisper_tiny):
@@ -198,6 +200,14 @@ def test_whatever_the_model_says_the_words_have_lengths_and_are_in_order(whisper
     words = [word for segment in play(whisper_tiny, chunk, script, 9)[0] for word in segment.words]
     times = [0, *(time for word in words for time in (word.start, word.end)), edges.max() + 0.21]
     assert times == sorted(times) and all(word.start < word.end for word in words)
+
+
+def test_a_chunk_is_freed_without_the_garbage_collector():
+    chunk = chunk_of((0, 20))
+    alive = weakref.ref(chunk)
+    assert len(chunk.phrases) > 3
+    del chunk
+    assert alive() is None
 
 
 def test_repetitions_are_numbered():
