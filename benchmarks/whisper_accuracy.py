@@ -3,17 +3,21 @@
     python benchmarks/whisper_accuracy.py FOLDER/test base
 
 Every system is greedy and float32, is not told the language, and is otherwise at its defaults;
-faster-whisper has its VAD on. The peers' results are kept in FOLDER. Needs the `bench` extra.
+faster-whisper has its VAD on. The peers' results are kept in FOLDER. A peer's `margins` are the points by
+which its rates may differ from refimpl's through the choice of utterances. Needs the `bench` extra.
 """
 
 import argparse
 import json
 import time
 import warnings
-from collections import defaultdict
+from bisect import bisect
+from collections import Counter, defaultdict
 from difflib import SequenceMatcher
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from statistics import pstdev
 
 import jiwer
 import soundfile
@@ -78,10 +82,30 @@ def errors(entry, segments):
         blocks = SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks()
         gaps = [abs(words[i + k]["start"] - turns[j + k]["start"]) for i, j, n in blocks for k in range(n)]
         return 10 * sum(gaps), len(gaps)
-    normalise = normaliser(all(turn["language"] == "en" for turn in turns))
-    reference, text = (normalise(" ".join(part["text"] for part in parts)) for parts in (turns, segments))
-    counts = jiwer.process_words(reference or "nothing", text if reference else "nothing " + text)
-    return counts.substitutions + counts.deletions + counts.insertions, len(reference.split())
+    return sum(errors_by_utterance(entry, segments).values()), len(normalised(entry, turns).split())
+
+
+def normalised(entry, parts):
+    english = all(turn["language"] == "en" for turn in entry["turns"])
+    return normaliser(english)(" ".join(part["text"] for part in parts))
+
+
+def errors_by_utterance(entry, segments):
+    turns = entry["turns"]
+    ends = list(accumulate(len(normalised(entry, [turn]).split()) for turn in turns))
+    reference, text = normalised(entry, turns), normalised(entry, segments)
+    [edits] = jiwer.process_words(reference or "nothing", text if reference else "nothing " + text).alignments
+    counts = Counter({turn["text"]: 0 for turn in turns})
+    for edit in (edit for edit in edits if edit.type != "equal"):
+        inserted = [edit.ref_start_idx] * (edit.hyp_end_idx - edit.hyp_start_idx)
+        places = range(edit.ref_start_idx, edit.ref_end_idx) or inserted
+        counts.update(turns[min(bisect(ends, place), len(turns) - 1)]["text"] for place in places)
+    return counts
+
+
+def margin(ours, theirs):
+    """Half the 95 % interval of a difference in errors. All draws of an utterance are one sample."""
+    return 1.96 * len(ours) ** 0.5 * pstdev(ours[text] - theirs[text] for text in ours)
 
 
 def main():
@@ -94,16 +118,24 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     manifest = json.loads((args.folder / "manifest.json").read_text())
+    manifest = [entry for entry in manifest if not args.sets or entry["set"] in args.sets]
     for size in args.sizes:
+        ours = {}
         for system in args.systems:
-            totals, seconds = defaultdict(lambda: (0, 0)), 0
-            for entry in (entry for entry in manifest if not args.sets or entry["set"] in args.sets):
+            wrong, words, apart, seconds = Counter(), Counter(), defaultdict(Counter), 0
+            for entry in manifest:
                 got = result(system, size, args.folder, entry, args.options if system == "refimpl" else {})
-                wrong, words = errors(entry, got["segments"])
-                totals[entry["set"]] = totals[entry["set"]][0] + wrong, totals[entry["set"]][1] + words
+                for total, count in zip((wrong, words), errors(entry, got["segments"])):
+                    total[entry["set"]] += count
+                if entry["set"] not in TIMED:
+                    apart[entry["set"]].update(errors_by_utterance(entry, got["segments"]))
                 seconds += got["cpu_seconds"]
-            rates = {name: round(100 * wrong / max(words, 1), 1) for name, (wrong, words) in totals.items()}
-            print(json.dumps({"model": size, "system": system, **rates, "cpu_s": round(seconds)}), flush=True)
+            row = {name: round(100 * wrong[name] / max(words[name], 1), 1) for name in words}
+            if system == "refimpl":
+                ours = apart
+            else:
+                row["margins"] = {n: round(100 * margin(ours[n], apart[n]) / words[n], 1) for n in ours}
+            print(json.dumps({"model": size, "system": system, **row, "cpu_s": round(seconds)}), flush=True)
 
 
 if __name__ == "__main__":

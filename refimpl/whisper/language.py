@@ -33,7 +33,8 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, h
     (other, main), phrases = np.argsort(p)[-2:], np.array(chunk.phrases)
     lengths = np.diff(phrases)[:, 0]
     long = lengths >= ENOUGH // 2
-    if long.sum() < 2 or not (p[other] > TRACE or heard[other]):
+    share = p[other] / max(1 - p[main], 1e-9)  # an accent spreads the rest over many languages
+    if long.sum() < 2 or not (heard[other] or (p[other] > TRACE and share > 1 / 4)):
         return nothing
 
     def listen(states: Array, rows: Array) -> Work[Array]:
@@ -43,7 +44,7 @@ def foreign_frames(decoding: Decoding, chunk: Chunk, encoded: Array, p: Array, h
         mask = viterbi(evidence, SWITCH + chunk.cut_costs[phrases[:, 0]] / 30).repeat(lengths)
         return mask & (ENOUGH <= mask.sum() <= len(chunk) - ENOUGH)
 
-    if not heard[other] and p[other] < CLEAR * (1 - p[main]):
+    if not heard[other] and share < CLEAR:
         rows = np.linspace(phrases[long, 0], phrases[long, 1] - 1, PHRASE // 2, axis=1).astype(int) // 2
         if not (yield from listen(encoded, rows)).any():
             return nothing
