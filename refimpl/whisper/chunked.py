@@ -102,10 +102,15 @@ class Chunked(Transcription):
             self.heard += vote
             results[i] = yield from work
             self.heard -= vote
-        fluent = [i for i in bonuses if not results[i].repetitive(self.options)] or list(bonuses)
-        best = max(fluent, key=lambda i: results[i].avg_logprob + bonuses[i])
+        fluent = {i: results[i].avg_logprob + bonuses[i] for i in bonuses if self.is_fluent(results[i])}
+        best = max(scores := fluent or bonuses, key=scores.__getitem__)
         self.heard[best] += math.ceil(len(chunk) * p[best])
         return results[best]
+
+    def is_fluent(self, result: DecodingResult) -> bool:
+        """Repeated text is likely in any language, so it is no evidence for one."""
+        copies = repetitions(list(map(self.decoding.tokenizer.bytes_of, result.tokens)))
+        return not result.repetitive(self.options) and 2 * (copies > 1).sum() <= len(copies)
 
     def fall_back(self, chunk: Chunk, encoded: Array, result: DecodingResult, history: Tokens) -> Decoded:
         """Temperature fallback, unless it would be wasted on music or cutting will do better."""

@@ -238,3 +238,18 @@ def test_a_new_language_needs_enough_speech_and_good_text(whisper_tiny, seconds,
     with pytest.raises(StopIteration) as finished:
         next(mode.decode_likeliest(chunk_of((0, seconds)), None, np.array(p), ()))
     assert finished.value.value.language == chosen
+
+
+def test_repeated_text_leaves_the_language_to_the_detection(whisper_tiny):
+    mode = Chunked(whisper_tiny.decoding(whisper_options()), True, False)
+    mode.heard = np.zeros(2, int)
+
+    def decode(chunk, encoded, code, history):
+        yield from ()
+        count, logprob, ratio = (224, -0.5, 35.0) if code == "en" else (12, -0.1, 1.9)
+        return DecodingResult([1614] * count, code != "en", code, 0.0, logprob, ratio, 0.0)
+
+    mode.decode = decode
+    with pytest.raises(StopIteration) as finished:
+        next(mode.decode_likeliest(chunk_of((0, 20)), None, np.array([0.7, 0.3]), ()))
+    assert finished.value.value.language == "en"
