@@ -55,7 +55,10 @@ class Passes:
             return [ops.xp.stack([encoded[i, ...]])[0, ...] for i in range(len(windows))]
 
     def encode_phrases(self, items: Sequence[Sequence[Window]]) -> list[Array]:
-        """An item's N phrases in windows of 6 s, as [N*300,D]. That shows their language, but spoils text."""
+        """An item's N phrases in windows of 6 s, as [N*300,D], for their languages alone.
+
+        In windows of 3 s, turbo takes most speech for English.
+        """
         ops, encoder = self.ops, self.weights.encoder
         with ops.active():
             mels = (ops.narrow(features(ops, windows, encoder.mel_bins, PHRASE)) for windows in items)
