@@ -82,7 +82,9 @@ class Batches:
         for batch in self.all:
             held = {id(audio): slot for slot, audio in batch.cache.encoded.items()}
             if (cross := batch.cache.arrays.cross) is not None and all(id(x) in held for x in encoded):
-                return layer_views(ops, cross, np.array([held[id(x)] for x in encoded], np.int32))
+                slots = np.array([held[id(x)] for x in encoded], np.int32)
+                used = cross[:, :, slots.min() : slots.max() + 1]  # or choosing heads would copy every slot
+                return layer_views(ops, used, slots - slots.min())
         assert net.cross_kv
         return net.cross_kv(ops, net.weights, ops.xp.stack([ops.asarray(x) for x in encoded]))
 
