@@ -70,9 +70,8 @@ class Chunked(Transcription):
             result = yield from self.decode(chunk, encoded, code, history)
         else:
             p = yield from language.detect(decoding, encoded)
-            if (
-                foreign := (yield from language.foreign_frames(decoding, chunk, encoded, p, self.heard))
-            ).any():
+            foreign = yield from language.foreign_frames(decoding, chunk, encoded, p, self.heard)
+            if foreign.any():
                 short, long = sorted([chunk[foreign], chunk[~foreign]], key=len)  # long shows what is usual
                 return (yield from self.segments(long)) + (yield from self.segments(short))
             result = yield from self.decode_likeliest(chunk, encoded, p, history)
@@ -103,7 +102,8 @@ class Chunked(Transcription):
             results[i] = yield from work
             self.heard -= vote
         fluent = {i: results[i].avg_logprob + bonuses[i] for i in bonuses if self.is_fluent(results[i])}
-        best = max(scores := fluent or bonuses, key=scores.__getitem__)
+        scores = fluent or bonuses  # with no text to go by, the detection decides
+        best = max(scores, key=lambda i: scores[i])
         self.heard[best] += math.ceil(len(chunk) * p[best])
         return results[best]
 

@@ -18,7 +18,7 @@ from ..transcription.chunks import PHRASE
 from ..transcription.features import Window, features
 from .tokenizer import Controls
 
-LOGIT_ROWS = 64  # that are held at once, for each window of a batch; a whole text's would set peak memory
+LOGIT_ROWS = 64  # that are held at once, for each window of a batch; a row has the whole vocabulary
 
 
 class Forced(NamedTuple):
